@@ -1,0 +1,53 @@
+// Attributes, units and clocks for all of the C code.
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <time.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+// One load from the thread pointer, where the general model calls __tls_get_addr.
+#define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define PEEK(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
+#define POKE(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
+
+#define MIB (UINT64_C(1) << 20)
+#define US INT64_C(1000)
+#define MS INT64_C(1000000)
+#define SECOND INT64_C(1000000000)
+
+INLINE int64_t read_clock(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return time.tv_sec * SECOND + time.tv_nsec;
+}
+
+INLINE int64_t now_ns(void) { return read_clock(CLOCK_MONOTONIC); }
+
+// A signal may end it early: callers loop on their own condition.
+static inline void nap(int64_t ns) {
+    struct timespec span = {.tv_sec = ns / SECOND, .tv_nsec = ns % SECOND};
+    nanosleep(&span, NULL);
+}
+
+static inline uint64_t saturating_sub(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+
+static inline uint64_t saturating_add(uint64_t a, uint64_t b) {
+    uint64_t sum;
+    return __builtin_add_overflow(a, b, &sum) ? UINT64_MAX : sum;
+}
+
+static inline uint64_t saturating_mul(uint64_t a, uint64_t b) {
+    uint64_t product;
+    return __builtin_mul_overflow(a, b, &product) ? UINT64_MAX : product;
+}

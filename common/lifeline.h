@@ -1,0 +1,18 @@
+// A lock on one byte of a file that lasts exactly as long as the process that took it.
+//
+// It is an open file description lock whose only reference is a mapping that fork does not copy.
+// So closing descriptors does not drop it, no child keeps it, and death or exec always ends it.
+#pragma once
+
+#include <fcntl.h>
+
+#include "base.h"
+
+// Sets F_WRLCK, F_RDLCK or F_UNLCK on one byte, without waiting.
+bool lifeline_lock(int fd, short type, size_t byte);
+
+// Whether a write lock is held on the byte through another open file. True when in doubt.
+bool lifeline_is_held(int fd, size_t byte);
+
+// Keeps the locks of `fd` until this process ends. The caller then closes `fd`.
+bool lifeline_keep(int fd);

@@ -1,0 +1,110 @@
+// libvgpusim.so: makes a machine, changes its settings and reads its truth, for vgpud.simulation.
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "engine/engine.h"
+#include "uuid.h"
+
+EXPORT bool sim_format(int fd);
+EXPORT struct engine *sim_open(const char *path);
+EXPORT void sim_close(struct engine *engine);
+EXPORT bool sim_set(struct engine *engine, const char *name, int64_t value);
+EXPORT char *sim_truth(struct engine *engine);
+EXPORT void sim_free(char *truth);
+
+// Turns an empty file into a machine with no cards.
+bool sim_format(int fd) {
+    if (ftruncate(fd, sizeof(struct machine)) != 0) return false;
+    struct machine *machine =
+        mmap(NULL, sizeof *machine, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (machine == MAP_FAILED) return false;
+    madvise(machine, sizeof *machine, MADV_RANDOM);
+    pthread_mutexattr_t shared;
+    pthread_mutexattr_init(&shared);
+    pthread_mutexattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&shared, PTHREAD_MUTEX_ROBUST);
+    pthread_mutex_init(&machine->mutex, &shared);
+    int64_t now = now_ns();
+    for (int i = 0; i < MAX_CARDS; i++)
+        machine->cards[i] = (struct card){.clock_ns = now, .sampled_at_ns = now, .running = NONE};
+    machine->length = sizeof *machine;
+    machine->magic = ENGINE_MAGIC;
+    return munmap(machine, sizeof *machine) == 0;
+}
+
+struct engine *sim_open(const char *path) {
+    struct engine *engine = malloc(sizeof *engine);
+    if (engine && engine_open(engine, path)) return engine;
+    free(engine);
+    return NULL;
+}
+
+void sim_close(struct engine *engine) {
+    munmap(engine->machine, sizeof *engine->machine);
+    free(engine);
+}
+
+bool sim_set(struct engine *engine, const char *name, int64_t value) {
+#define ASSIGN(field)                            \
+    if (strcmp(name, #field) == 0) {             \
+        engine->machine->settings.field = value; \
+        return true;                             \
+    }
+    SETTINGS(ASSIGN)
+    return false;
+}
+
+static void write_card(FILE *out, const struct machine *machine, int index) {
+    const struct card *card = &machine->cards[index];
+    CUuuid uuid = card_uuid(index);
+    char text[UUID_TEXT_BYTES];
+    uuid_format(&uuid, "GPU", text);
+    (void)fprintf(out,
+                  "%s{\"uuid\":\"%s\",\"clock_ns\":%" PRId64 ",\"busy_ns\":%" PRId64
+                  ",\"switching_ns\":%" PRId64 ",\"memory_bytes\":%" PRIu64
+                  ",\"peak_bytes\":%" PRIu64 "}",
+                  index ? "," : "", text, card->clock_ns, card->busy_ns, card->switching_ns,
+                  card->used_bytes, card->peak_bytes);
+}
+
+static void write_process(FILE *out, const struct machine *machine, int index) {
+    const struct process *process = &machine->processes[index];
+    (void)fprintf(out, "%s{\"pid\":%d,\"alive\":%s,\"cards\":[", index ? "," : "", process->pid,
+                  process->alive ? "true" : "false");
+    for (int card = 0; card < machine->settings.cards; card++) {
+        const struct holding *holding = &process->cards[card];
+        (void)fprintf(out,
+                      "%s{\"gpu_ns\":%" PRId64 ",\"kernels\":%" PRIu64 ",\"memory_bytes\":%" PRIu64
+                      ",\"peak_bytes\":%" PRIu64 "}",
+                      card ? "," : "", holding->gpu_ns, holding->kernels, holding->memory_bytes,
+                      holding->peak_bytes);
+    }
+    (void)fputs("]}", out);
+}
+
+// JSON, to be given back to sim_free.
+char *sim_truth(struct engine *engine) {
+    char *text = NULL;
+    size_t length;
+    FILE *out = open_memstream(&text, &length);
+    if (!out) return NULL;
+    const struct machine *machine = engine->machine;
+    engine_lock(engine);
+    engine_advance(engine);
+    engine_reap(engine);
+    (void)fputs("{\"cards\":[", out);
+    for (int i = 0; i < machine->settings.cards; i++) write_card(out, machine, i);
+    (void)fputs("],\"processes\":[", out);
+    for (int i = 0; i < machine->process_span; i++) write_process(out, machine, i);
+    (void)fputs("]}", out);
+    engine_unlock(engine);
+    (void)fclose(out);
+    return text;
+}
+
+void sim_free(char *truth) { free(truth); }

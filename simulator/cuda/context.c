@@ -1,0 +1,196 @@
+#include <stdlib.h>
+
+#include "sim.h"
+
+enum { STACK_DEPTH = 16 };
+
+static THREAD_LOCAL struct {
+    CUcontext top;
+    int depth;
+    CUcontext below[STACK_DEPTH];
+} stack;
+static CUcontext primaries[MAX_CARDS];
+
+CUresult current_context(CUcontext *context) {
+    CHECK(stack.top, CUDA_ERROR_INVALID_CONTEXT);
+    CHECK(PEEK(stack.top->alive), CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    *context = stack.top;
+    return CUDA_SUCCESS;
+}
+
+static CUresult push(CUcontext context) {
+    CHECK(stack.depth < STACK_DEPTH, CUDA_ERROR_OUT_OF_MEMORY);
+    stack.below[stack.depth++] = stack.top;
+    stack.top = context;
+    return CUDA_SUCCESS;
+}
+
+static void pop(void) { stack.top = stack.depth ? stack.below[--stack.depth] : NULL; }
+
+static void tear_down(CUcontext context) {
+    if (!context->alive) return;
+    context->alive = false;
+    context->life++;
+    for (CUstream stream = context->streams; stream; stream = stream->next) abandon_capture(stream);
+    free_memory_of(context);
+    give_memory(context->card, context->overhead_bytes);
+    engine_lock(&sim.engine);
+    engine_advance(&sim.engine);
+    context_close(sim.engine.machine, context->slot);
+    engine_unlock(&sim.engine);
+}
+
+static CUresult bring_up(CUcontext context, CUdevice device) {
+    context->device = device;
+    context->card = sim.cards[device];
+    context->overhead_bytes = (uint64_t)sim.settings->context_bytes;
+    context->streams = NULL;
+    context->stamp_span = context->free_stamp_count = 0;
+    TRY(take_memory(context->card, context->overhead_bytes));
+    for (int64_t until = now_ns() + sim.settings->context_ns; now_ns() < until;)
+        nap(MAX(0, until - now_ns()));
+    engine_lock(&sim.engine);
+    context->slot = context_open(&sim.engine, sim.process, context->card);
+    engine_unlock(&sim.engine);
+    if (context->slot == NONE) {
+        give_memory(context->card, context->overhead_bytes);
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
+    context->alive = true;
+    CUresult result = new_stream(context, false, &context->legacy);
+    if (result != CUDA_SUCCESS) tear_down(context);
+    return result;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    ENTER();
+    VALID(context);
+    TRY(check_device(device));
+    if (!primaries[device]) primaries[device] = calloc(1, sizeof(struct CUctx));
+    CUcontext primary = primaries[device];
+    CHECK(primary, CUDA_ERROR_OUT_OF_MEMORY);
+    primary->primary = true;
+    if (!primary->alive) TRY(bring_up(primary, device));
+    primary->retained++;
+    *context = primary;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
+    ENTER();
+    TRY(check_device(device));
+    CHECK(primaries[device] && primaries[device]->retained, CUDA_ERROR_INVALID_CONTEXT);
+    if (--primaries[device]->retained == 0) tear_down(primaries[device]);
+    return CUDA_SUCCESS;
+}
+
+// The retain count stays.
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device) {
+    ENTER();
+    TRY(check_device(device));
+    if (primaries[device]) tear_down(primaries[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return cuDevicePrimaryCtxRelease_v2(device); }
+CUresult cuDevicePrimaryCtxReset(CUdevice device) { return cuDevicePrimaryCtxReset_v2(device); }
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    ENTER();
+    VALID(flags && active);
+    TRY(check_device(device));
+    *flags = 0;
+    *active = primaries[device] && primaries[device]->alive;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device) {
+    ENTER();
+    VALID(context && flags <= 0xff);
+    TRY(check_device(device));
+    CHECK(stack.depth < STACK_DEPTH, CUDA_ERROR_OUT_OF_MEMORY);
+    CUcontext made = calloc(1, sizeof *made);
+    CHECK(made, CUDA_ERROR_OUT_OF_MEMORY);
+    CUresult result = bring_up(made, device);
+    if (result != CUDA_SUCCESS) {
+        free(made);
+        return result;
+    }
+    *context = made;
+    return push(made);
+}
+
+CUresult cuCtxCreate(CUcontext *context, unsigned flags, CUdevice device) {
+    return cuCtxCreate_v2(context, flags, device);
+}
+
+CUresult cuCtxCreate_v3(CUcontext *context, void *affinity, int count, unsigned flags,
+                        CUdevice device) {
+    VALID(affinity || !count);
+    return cuCtxCreate_v2(context, flags, device);
+}
+
+CUresult cuCtxCreate_v4(CUcontext *context, void *parameters, unsigned flags, CUdevice device) {
+    (void)parameters;
+    return cuCtxCreate_v2(context, flags, device);
+}
+
+CUresult cuCtxDestroy_v2(CUcontext context) {
+    ENTER();
+    VALID(context);
+    CHECK(context->alive && !context->primary, CUDA_ERROR_INVALID_CONTEXT);
+    tear_down(context);
+    if (stack.top == context) pop();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxDestroy(CUcontext context) { return cuCtxDestroy_v2(context); }
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    ENTER_UNLOCKED();
+    VALID(context);
+    *context = stack.top;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    ENTER_UNLOCKED();
+    if (context)
+        stack.top = context;
+    else
+        pop();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext context) {
+    ENTER_UNLOCKED();
+    VALID(context);
+    return push(context);
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext *context) {
+    ENTER_UNLOCKED();
+    CHECK(stack.top, CUDA_ERROR_INVALID_CONTEXT);
+    if (context) *context = stack.top;
+    pop();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    ENTER_UNLOCKED();
+    VALID(device);
+    CUcontext context;
+    TRY(current_context(&context));
+    *device = context->device;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize_v2(CUcontext context) {
+    ENTER();
+    if (!context) TRY(current_context(&context));
+    CHECK(context->alive, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    TRY(check_context_not_capturing(context));
+    return drain_context(context);
+}
+
+CUresult cuCtxSynchronize(void) { return cuCtxSynchronize_v2(NULL); }

@@ -1,0 +1,146 @@
+// Start-up, and what a device says of itself.
+#include <stdlib.h>
+#include <string.h>
+
+#include "sim.h"
+#include "uuid.h"
+
+struct driver sim;
+THREAD_LOCAL uint64_t sim_calls;
+
+static bool forked;
+
+// As with the real driver, the child of a process that called cuInit can't use CUDA at all.
+static void after_fork(void) {
+    forked = true;
+    sim.ready = false;
+    lock_release(&sim.lock);
+}
+
+static int card_named(const char *name, size_t length) {
+    char *end;
+    long index = strtol(name, &end, 10);
+    if (length && end == name + length)
+        return index >= 0 && index < sim.settings->cards ? (int)index : NONE;
+    for (int card = 0; card < sim.settings->cards && length > strlen("GPU-"); card++) {
+        CUuuid uuid = card_uuid(card);
+        char text[UUID_TEXT_BYTES];
+        uuid_format(&uuid, "GPU", text);
+        if (strncmp(text, name, length) == 0) return card;
+    }
+    return NONE;
+}
+
+static void list_devices(void) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    sim.device_count = 0;
+    while (sim.device_count < sim.settings->cards) {
+        int card = sim.device_count;
+        if (visible) {
+            size_t length = strcspn(visible, ",");
+            card = card_named(visible, length);
+            const char *comma = strchr(visible, ',');
+            visible = comma ? comma + 1 : "";
+        }
+        if (card == NONE) break;
+        sim.cards[sim.device_count++] = card;
+    }
+}
+
+bool sim_attach(void) {
+    if (!sim.settings && engine_open(&sim.engine, getenv(ENGINE_VARIABLE)))
+        sim.settings = &sim.engine.machine->settings;
+    return sim.settings != NULL;
+}
+
+CUresult cuInit(unsigned flags) {
+    sim_calls++;
+    VALID(flags == 0);
+    CHECK(!forked, CUDA_ERROR_NOT_INITIALIZED);
+    LOCK_SCOPE(&sim.lock);
+    if (sim.ready) return CUDA_SUCCESS;
+    CHECK(sim_attach(), CUDA_ERROR_NO_DEVICE);
+    list_devices();
+    CHECK(sim.device_count > 0, CUDA_ERROR_NO_DEVICE);
+    engine_lock(&sim.engine);
+    sim.process = engine_join(&sim.engine);
+    engine_unlock(&sim.engine);
+    CHECK(sim.process != NONE, CUDA_ERROR_OUT_OF_MEMORY);
+    pthread_atfork(NULL, NULL, after_fork);
+    sim.ready = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult check_device(CUdevice device) {
+    return device >= 0 && device < sim.device_count ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    ENTER_UNLOCKED();
+    VALID(count);
+    *count = sim.device_count;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    ENTER_UNLOCKED();
+    VALID(device);
+    TRY(check_device(ordinal));
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
+    ENTER_UNLOCKED();
+    VALID(name && length > 0);
+    TRY(check_device(device));
+    card_name(sim.engine.machine, name, (size_t)length);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
+    ENTER_UNLOCKED();
+    VALID(uuid);
+    TRY(check_device(device));
+    *uuid = card_uuid(sim.cards[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) { return cuDeviceGetUuid_v2(uuid, device); }
+
+CUresult cuDeviceGetAttribute(int *value, int attribute, CUdevice device) {
+    enum {
+        BLOCK_THREADS = 1,
+        WARP = 10,
+        SMS = 16,
+        BUS = 33,
+        SM_THREADS = 39,
+        MAJOR = 75,
+        LAST = 160
+    };
+    ENTER_UNLOCKED();
+    VALID(value && attribute > 0 && attribute <= LAST);
+    TRY(check_device(device));
+    const int known[LAST + 1] = {
+        [BLOCK_THREADS] = 1024,
+        [WARP] = 32,
+        [SMS] = (int)sim.settings->multiprocessors,
+        [BUS] = sim.cards[device] + 1,
+        [SM_THREADS] = 2048,
+        [MAJOR] = 8,
+    };
+    *value = known[attribute];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device) {
+    ENTER_UNLOCKED();
+    VALID(bytes);
+    TRY(check_device(device));
+    *bytes = (size_t)(sim.settings->memory_bytes - sim.settings->reserved_bytes);
+    return CUDA_SUCCESS;
+}
+
+// Lets a benchmark count the driver calls that a preloaded library adds.
+EXPORT uint64_t simThreadCalls(void);
+uint64_t simThreadCalls(void) { return sim_calls; }

@@ -1,0 +1,91 @@
+// Modules and launches. Code is never read. A kernel named "spin" runs for the nanoseconds in its
+// first argument, as the PTX of that name does on a real card; any other runs for 10 us.
+#include <stdlib.h>
+#include <string.h>
+
+#include "sim.h"
+
+#define DEFAULT_KERNEL_NS (10 * US)
+
+struct CUfunction {
+    CUmodule module;
+    bool spins;
+};
+
+struct CUmodule {
+    struct child of;
+    struct CUfunction spin, other;
+};
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    ENTER();
+    CUcontext context;
+    TRY(current_context(&context));
+    VALID(module && image);
+    CUmodule made = malloc(sizeof *made);
+    CHECK(made, CUDA_ERROR_OUT_OF_MEMORY);
+    *made =
+        (struct CUmodule){.of = child_of(context), .spin = {made, true}, .other = {made, false}};
+    *module = made;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+    ENTER();
+    CHECK(is_live(module), CUDA_ERROR_INVALID_HANDLE);
+    module->of.destroyed = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    ENTER();
+    VALID(function && name);
+    CHECK(is_live(module), CUDA_ERROR_INVALID_HANDLE);
+    *function = strcmp(name, "spin") == 0 ? &module->spin : &module->other;
+    return CUDA_SUCCESS;
+}
+
+static NOINLINE CUresult launch(CUfunction function, bool has_threads, CUstream handle,
+                                void **arguments) {
+    LOCK_SCOPE(&sim.lock);
+    CUstream stream;
+    TRY(find_stream(handle, &stream));
+    CHECK(function && is_live(function->module), CUDA_ERROR_INVALID_HANDLE);
+    CHECK(function->module->of.context == stream->of.context, CUDA_ERROR_INVALID_HANDLE);
+    VALID(has_threads && (!function->spins || (arguments && arguments[0])));
+    return submit_kernel(stream, function->spins ? *(uint64_t *)arguments[0] : DEFAULT_KERNEL_NS);
+}
+
+#define LAUNCH(has_threads, stream) \
+    ENTER_UNLOCKED();               \
+    return instant() ? CUDA_SUCCESS : launch(function, has_threads, stream, arguments)
+#define LAUNCH_GRID(stream) \
+    (void)shared_bytes;     \
+    LAUNCH(grid_x && grid_y && grid_z && block_x && block_y && block_z, stream)
+#define LAUNCH_CONFIG(stream) \
+    (void)extra;              \
+    VALID(config);            \
+    LAUNCH(config->grid[0] && config->block[0], stream)
+
+CUresult cuLaunchKernel(KERNEL_PARAMETERS, void **extra) {
+    (void)extra;
+    LAUNCH_GRID(stream);
+}
+
+CUresult cuLaunchKernel_ptsz(KERNEL_PARAMETERS, void **extra) {
+    (void)extra;
+    LAUNCH_GRID(per_thread(stream));
+}
+
+CUresult cuLaunchCooperativeKernel(KERNEL_PARAMETERS) { LAUNCH_GRID(stream); }
+CUresult cuLaunchCooperativeKernel_ptsz(KERNEL_PARAMETERS) { LAUNCH_GRID(per_thread(stream)); }
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                          void **extra) {
+    LAUNCH_CONFIG(config->stream);
+}
+
+CUresult cuLaunchKernelEx_ptsz(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                               void **extra) {
+    LAUNCH_CONFIG(per_thread(config->stream));
+}

@@ -1,0 +1,135 @@
+// The simulated libcuda's state within one process.
+//
+// One lock covers all of it, and is let go while a call waits or spends host time. Objects are
+// never freed, only marked dead, so a stale handle gets an error where a real driver might crash.
+#pragma once
+
+#include "engine/engine.h"
+#include "lock.h"
+
+struct CUctx {
+    _Atomic bool alive;
+    bool primary;
+    int retained;
+    CUdevice device;
+    int card, slot;           // in the machine
+    uint64_t life;            // grows when the context is torn down, which ends all its objects
+    uint64_t overhead_bytes;  // memory that no allocation call asked for
+    struct CUstream *streams; // the legacy stream comes last
+    struct CUstream *legacy;
+    int stamp_span, free_stamp_count;
+    uint16_t free_stamps[STAMPS_PER_CONTEXT];
+};
+
+// What every object that dies with its context begins with.
+struct child {
+    CUcontext context;
+    uint64_t life;
+    bool destroyed;
+};
+
+struct capture;
+
+struct CUstream {
+    struct child of;
+    struct CUstream *next;
+    const void *thread; // set on a per-thread stream
+    bool blocking;      // orders itself with the legacy stream
+    int queue;
+    uint64_t ordered_at; // this stream's tail when the legacy stream last waited for it
+    uint64_t legacy_at;  // the legacy stream's tail when this stream last waited for it
+    struct capture *capture;
+};
+
+struct CUgraph {
+    bool destroyed;
+    size_t nodes;
+    uint64_t work_ns;
+};
+
+struct capture {
+    struct capture *next;
+    CUstream origin;
+    CUgraph graph;
+    const void *thread;
+    int mode;
+    bool invalidated, ended;
+};
+
+struct driver {
+    struct engine engine;
+    struct settings *settings;
+    struct lock lock;
+    _Atomic bool ready;
+    int process, device_count;
+    int cards[MAX_CARDS]; // by device ordinal
+};
+
+extern struct driver sim;
+// Driver calls made by this thread. Its address also names the thread.
+extern THREAD_LOCAL uint64_t sim_calls;
+
+#define TRY(call)                                    \
+    do {                                             \
+        CUresult failure = (call);                   \
+        if (failure != CUDA_SUCCESS) return failure; \
+    } while (0)
+#define CHECK(condition, error)           \
+    do {                                  \
+        if (!(condition)) return (error); \
+    } while (0)
+#define VALID(condition) CHECK(condition, CUDA_ERROR_INVALID_VALUE)
+
+// The first line of an entry point: one that touches no shared object, and one that does.
+#define ENTER_UNLOCKED() \
+    sim_calls++;         \
+    CHECK(atomic_load_explicit(&sim.ready, memory_order_acquire), CUDA_ERROR_NOT_INITIALIZED)
+#define ENTER()       \
+    ENTER_UNLOCKED(); \
+    LOCK_SCOPE(&sim.lock)
+
+// Under the instant profile no work is queued, and the calls on a launch's path take no lock.
+INLINE bool instant(void) { return PEEK(sim.settings->instant); }
+
+INLINE struct child child_of(CUcontext context) {
+    return (struct child){.context = context, .life = context->life};
+}
+
+INLINE bool is_live(const void *object) {
+    const struct child *child = object;
+    return child && !child->destroyed && child->life == child->context->life;
+}
+
+// device.c
+bool sim_attach(void);
+CUresult check_device(CUdevice device);
+
+// context.c
+CUresult current_context(CUcontext *context);
+
+// memory.c
+CUresult take_memory(int card, uint64_t bytes);
+void give_memory(int card, uint64_t bytes);
+void free_memory_of(CUcontext context);
+
+// stream.c
+CUresult new_stream(CUcontext context, bool blocking, CUstream *stream);
+CUresult find_stream(CUstream handle, CUstream *stream);
+CUresult drain_context(CUcontext context);
+
+// work.c
+void spend_host_time(int64_t ns);
+// Gives the position that the queue's head reaches when the operation is done.
+uint64_t submit(CUstream stream, struct operation operation);
+CUresult submit_kernel(CUstream stream, uint64_t ns);
+uint64_t stream_tail(CUstream stream);
+bool has_reached(CUstream stream, uint64_t position);
+void wait_for(CUstream stream, uint64_t position);
+
+// capture.c: each check also ruins the captures that the call offends.
+CUresult check_unsafe_call(void);
+CUresult check_not_capturing(CUstream stream);
+CUresult check_legacy_use(CUstream stream);
+CUresult check_context_not_capturing(CUcontext context);
+CUresult capture_node(CUstream stream, uint64_t work_ns);
+void abandon_capture(CUstream stream);

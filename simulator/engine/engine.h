@@ -1,0 +1,142 @@
+// The simulated hardware: one file that every process maps.
+//
+// Nothing runs it. Whoever takes the lock first replays the schedule from where it stood up to the
+// present, so GPU time passes in step with the real clock at no cost while nobody looks. Work is
+// only ever queued at the present, which makes the replay exact.
+//
+// The figures kept here are the truth that tests and benchmarks judge by. The shim never sees them.
+#pragma once
+
+#include <limits.h>
+#include <pthread.h>
+
+#include "cuda_abi.h"
+
+#define ENGINE_VARIABLE "VGPUD_SIM_STATE"
+#define ENGINE_MAGIC UINT64_C(0x314d495355504756) // "VGPUSIM1"
+
+enum {
+    MAX_CARDS = 16,
+    MAX_PROCESSES = 2048, // the ended ones are remembered until their records are needed
+    MAX_CONTEXTS = 512,
+    MAX_QUEUES = 2048,
+    QUEUES_PER_CONTEXT = 128,
+    STAMPS_PER_CONTEXT = 4096,
+    QUEUE_RING = 1024,
+    SAMPLE_RING = 72,
+    NONE = -1,
+};
+
+// vgpud/simulation/profiles.py documents these and holds their values.
+// clang-format off
+#define SETTINGS(X) \
+    X(cards) X(memory_bytes) X(reserved_bytes) X(multiprocessors) \
+    X(driver_version) X(cuda_version) X(context_bytes) X(context_ns) \
+    X(slice_ns) X(switch_ns) X(launch_ns) X(queue_depth) X(event_host_ns) X(event_gpu_ns) \
+    X(sample_ns) X(process_list_ns) X(instant) \
+    X(failing_events) X(nvml_pid_offset) X(nvml_hung) X(lost_cards)
+// clang-format on
+
+struct settings {
+#define FIELD(name) _Atomic int64_t name;
+    SETTINGS(FIELD)
+#undef FIELD
+};
+
+enum operation_kind { OP_KERNEL, OP_STAMP, OP_WAIT };
+
+struct operation {
+    int32_t kind;
+    int32_t target; // a stamp of the context, or the queue to wait for
+    uint64_t value; // the kernel's time, the stamp's ticket, or the position to wait for
+};
+
+// A stream's work. Positions only grow, also when the queue passes to another stream.
+struct queue {
+    int32_t in_use;
+    uint64_t head, tail;
+    int64_t progress_ns; // of the operation at the head
+    struct operation ring[QUEUE_RING];
+};
+
+struct stamp {
+    uint64_t ticket; // of the latest record: an earlier one that ends later changes nothing
+    int64_t time_ns;
+};
+
+struct context {
+    int32_t in_use, process, card, queue_count;
+    int32_t queues[QUEUES_PER_CONTEXT];
+};
+
+struct holding {
+    int64_t gpu_ns; // time with one of the process's kernels running
+    uint64_t memory_bytes, peak_bytes, kernels;
+};
+
+struct process {
+    int32_t pid, alive;
+    uint64_t serial; // order of arrival
+    struct holding cards[MAX_CARDS];
+};
+
+struct sample {
+    int64_t time_ns;
+    uint32_t busy_percent, pid;
+};
+
+struct card {
+    int64_t clock_ns, switch_until_ns, slice_until_ns;
+    int32_t running; // the context that has the engine, or had it last
+    uint32_t last_pid;
+    int64_t busy_ns, switching_ns;
+    uint64_t used_bytes, peak_bytes;
+    int64_t sampled_at_ns, sampled_busy_ns;
+    uint64_t sample_count;
+    struct sample samples[SAMPLE_RING];
+};
+
+struct machine {
+    uint64_t magic, length;
+    pthread_mutex_t mutex;
+    struct settings settings;
+    int64_t reaped_at_ns;
+    uint64_t arrivals;
+    int32_t process_span, context_span; // no record at or past these was ever used
+    struct card cards[MAX_CARDS];
+    struct context contexts[MAX_CONTEXTS];
+    struct process processes[MAX_PROCESSES];
+    struct stamp stamps[MAX_CONTEXTS][STAMPS_PER_CONTEXT];
+    struct queue queues[MAX_QUEUES];
+};
+
+// One process's view of a machine.
+struct engine {
+    struct machine *machine;
+    char path[PATH_MAX];
+};
+
+// machine.c
+bool engine_open(struct engine *engine, const char *path);
+void engine_lock(struct engine *engine);
+void engine_unlock(struct engine *engine);
+CUuuid card_uuid(int card);
+void card_name(const struct machine *machine, char *text, size_t length);
+
+// The rest needs the lock.
+
+// tenancy.c: who holds what.
+int engine_join(struct engine *engine);
+void engine_reap(struct engine *engine);
+void engine_recount(struct machine *machine);
+uint64_t card_free_bytes(const struct machine *machine, int card);
+bool memory_take(struct engine *engine, int process, int card, uint64_t bytes);
+void memory_give(struct machine *machine, int process, int card, uint64_t bytes);
+int context_open(struct engine *engine, int process, int card);
+void context_close(struct machine *machine, int context);
+int queue_open(struct machine *machine, int context);
+
+// schedule.c: the passing of GPU time.
+void engine_advance(struct engine *engine);
+// A lower bound on the time until the queue's head reaches `position`; 0 once it has.
+int64_t queue_time_to(const struct machine *machine, int context, int queue, uint64_t position);

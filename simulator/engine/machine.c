@@ -1,0 +1,45 @@
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "engine.h"
+
+bool engine_open(struct engine *engine, const char *path) {
+    if (!path || !realpath(path, engine->path)) return false;
+    int fd = open(engine->path, O_RDWR | O_CLOEXEC);
+    if (fd < 0) return false;
+    struct machine *machine = MAP_FAILED;
+    if (lseek(fd, 0, SEEK_END) == (off_t)sizeof *machine)
+        machine = mmap(NULL, sizeof *machine, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    close(fd);
+    if (machine == MAP_FAILED) return false;
+    // The file is nearly all holes: reading ahead would fill megabytes of page cache with zeros.
+    madvise(machine, sizeof *machine, MADV_RANDOM);
+    if (machine->magic != ENGINE_MAGIC || machine->length != sizeof *machine) {
+        munmap(machine, sizeof *machine);
+        return false;
+    }
+    engine->machine = machine;
+    return true;
+}
+
+void engine_lock(struct engine *engine) {
+    if (pthread_mutex_lock(&engine->machine->mutex) == EOWNERDEAD) {
+        engine_recount(engine->machine);
+        pthread_mutex_consistent(&engine->machine->mutex);
+    }
+}
+
+void engine_unlock(struct engine *engine) { pthread_mutex_unlock(&engine->machine->mutex); }
+
+CUuuid card_uuid(int card) {
+    return (CUuuid){{0x51, 0x3a, 0x7e, (uint8_t)card, 0, 0, 0x40, 0, 0x80, [15] = (uint8_t)card}};
+}
+
+void card_name(const struct machine *machine, char *text, size_t length) {
+    (void)snprintf(text, length, "Simulated GPU %dGiB",
+                   (int)(machine->settings.memory_bytes >> 30));
+}

@@ -1,0 +1,143 @@
+// Start-up, handles and names.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "lock.h"
+#include "sim.h"
+#include "uuid.h"
+
+struct nvmlDevice {
+    char unused;
+};
+
+struct engine engine;
+static struct nvmlDevice handles[MAX_CARDS];
+static struct lock lock;
+static atomic_int users;
+
+#define ENTER() CHECK(users > 0, NVML_ERROR_UNINITIALIZED)
+
+nvmlReturn nvmlInitWithFlags(unsigned flags) {
+    (void)flags;
+    LOCK_SCOPE(&lock);
+    CHECK(engine.machine || engine_open(&engine, getenv(ENGINE_VARIABLE)),
+          NVML_ERROR_DRIVER_NOT_LOADED);
+    users++;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn nvmlInit(void) { return nvmlInitWithFlags(0); }
+nvmlReturn nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+
+nvmlReturn nvmlShutdown(void) {
+    LOCK_SCOPE(&lock);
+    ENTER();
+    users--;
+    return NVML_SUCCESS;
+}
+
+const char *nvmlErrorString(nvmlReturn error) {
+    static const char *const TEXTS[] = {
+        [NVML_SUCCESS] = "Success",
+        [NVML_ERROR_UNINITIALIZED] = "Uninitialized",
+        [NVML_ERROR_INVALID_ARGUMENT] = "Invalid Argument",
+        [NVML_ERROR_NOT_SUPPORTED] = "Not Supported",
+        [NVML_ERROR_NO_PERMISSION] = "Insufficient Permissions",
+        [NVML_ERROR_NOT_FOUND] = "Not Found",
+        [NVML_ERROR_INSUFFICIENT_SIZE] = "Insufficient Size",
+        [NVML_ERROR_DRIVER_NOT_LOADED] = "Driver Not Loaded",
+        [NVML_ERROR_GPU_IS_LOST] = "GPU is lost",
+    };
+    return (size_t)error < COUNT_OF(TEXTS) && TEXTS[error] ? TEXTS[error] : "Unknown Error";
+}
+
+nvmlReturn find_card(nvmlDevice device, int *card) {
+    ENTER();
+    const struct settings *settings = &engine.machine->settings;
+    uintptr_t index = (uintptr_t)device - (uintptr_t)handles;
+    VALID(index < (uintptr_t)settings->cards);
+    *card = (int)index;
+    while (settings->nvml_hung) nap(10 * MS);
+    return settings->lost_cards >> index & 1 ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS;
+}
+
+static nvmlReturn give_text(const char *source, char *text, unsigned length) {
+    VALID(text);
+    CHECK(strlen(source) < length, NVML_ERROR_INSUFFICIENT_SIZE);
+    memcpy(text, source, strlen(source) + 1);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn nvmlSystemGetDriverVersion(char *text, unsigned length) {
+    ENTER();
+    char version[32];
+    (void)snprintf(version, sizeof version, "%d.00", (int)engine.machine->settings.driver_version);
+    return give_text(version, text, length);
+}
+
+nvmlReturn nvmlSystemGetCudaDriverVersion_v2(int *version) {
+    ENTER();
+    VALID(version);
+    *version = (int)engine.machine->settings.cuda_version;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn nvmlSystemGetCudaDriverVersion(int *version) {
+    return nvmlSystemGetCudaDriverVersion_v2(version);
+}
+
+nvmlReturn nvmlDeviceGetCount_v2(unsigned *count) {
+    ENTER();
+    VALID(count);
+    *count = (unsigned)engine.machine->settings.cards;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
+
+nvmlReturn nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice *device) {
+    ENTER();
+    VALID(device && index < engine.machine->settings.cards);
+    *device = &handles[index];
+    return NVML_SUCCESS;
+}
+
+nvmlReturn nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice *device) {
+    return nvmlDeviceGetHandleByIndex_v2(index, device);
+}
+
+nvmlReturn nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice *device) {
+    ENTER();
+    VALID(uuid && device);
+    CUuuid wanted;
+    CHECK(strncmp(uuid, "GPU", 3) == 0 && uuid_parse(uuid, &wanted), NVML_ERROR_NOT_FOUND);
+    for (int card = 0; card < engine.machine->settings.cards; card++) {
+        CUuuid own = card_uuid(card);
+        if (memcmp(&own, &wanted, sizeof own) == 0)
+            return nvmlDeviceGetHandleByIndex_v2((unsigned)card, device);
+    }
+    return NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn nvmlDeviceGetIndex(nvmlDevice device, unsigned *index) {
+    ENTER_CARD(card, device);
+    VALID(index);
+    *index = (unsigned)card;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn nvmlDeviceGetName(nvmlDevice device, char *text, unsigned length) {
+    ENTER_CARD(card, device);
+    char name[64];
+    card_name(engine.machine, name, sizeof name);
+    return give_text(name, text, length);
+}
+
+nvmlReturn nvmlDeviceGetUUID(nvmlDevice device, char *text, unsigned length) {
+    ENTER_CARD(card, device);
+    CUuuid uuid = card_uuid(card);
+    char formatted[UUID_TEXT_BYTES];
+    uuid_format(&uuid, "GPU", formatted);
+    return give_text(formatted, text, length);
+}
