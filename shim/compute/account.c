@@ -1,0 +1,273 @@
+#include "compute/account.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "compute/bucket.h"
+#include "context.h"
+#include "log.h"
+#include "tenant/tenant.h"
+
+// A batch aims at this much GPU time. Its two events then cost 0.3% beside 20 us kernels.
+#define BATCH_NS (2 * MS)
+// An eighth of a slice, so that the queue runs dry and the card's turn ends early.
+#define POLITE_BATCH_NS (250 * US)
+// A start event fires only once the context runs, so a fresh batch's first turn is undisturbed.
+#define CLEAN_NS MS
+// A kernel may be waiting for the very launch that we hold back.
+#define PATIENCE_NS (250 * MS)
+// With IN_FLIGHT, this bounds what a sudden jump in cost can overrun.
+enum { MOST_LAUNCHES = 64, IN_FLIGHT = 2 };
+
+struct visit visit_begin(const struct context *context, CUcontext current) {
+    struct visit visit = {.mode = CU_CAPTURE_MODE_RELAXED};
+    CUcontext wanted = context->handle;
+    visit.relaxed = CUDA_CALL(cuThreadExchangeStreamCaptureMode, &visit.mode) == CUDA_SUCCESS;
+    visit.pushed =
+        wanted && wanted != current && CUDA_CALL(cuCtxPushCurrent_v2, wanted) == CUDA_SUCCESS;
+    return visit;
+}
+
+void visit_end(const struct visit *visit) {
+    if (visit->pushed) CUDA_CALL(cuCtxPopCurrent_v2, &(CUcontext){0});
+    if (visit->relaxed) cuda.cuThreadExchangeStreamCaptureMode(&(int){visit->mode});
+}
+
+static CUevent take_event(struct account *account) {
+    if (account->spare_count) return account->spares[--account->spare_count];
+    CUevent event;
+    return CUDA_CALL(cuEventCreate, &event, 0) == CUDA_SUCCESS ? event : NULL;
+}
+
+static void return_event(struct account *account, CUevent event) {
+    if (event && account->spare_count < SPARE_EVENTS)
+        account->spares[account->spare_count++] = event;
+    else if (event)
+        CUDA_CALL(cuEventDestroy_v2, event);
+}
+
+static struct graph_cost *graph_cost(struct account *account, CUgraphExec graph) {
+    return &account->graph_costs[((uintptr_t)graph * UINT64_C(0x9e3779b97f4a7c15) >> 32) %
+                                 GRAPH_COSTS];
+}
+
+static int64_t expected_cost(struct account *account, CUgraphExec graph) {
+    int64_t cost = account->cost_ns;
+    if (graph) {
+        const struct graph_cost *known = graph_cost(account, graph);
+        cost = known->graph == graph ? known->cost_ns : account->graph_cost_ns;
+    }
+    return cost ? cost : BATCH_NS;
+}
+
+// A rise is believed at once, a fall by halves.
+static void learn_cost(struct account *account, const struct batch *batch, int64_t ns) {
+    int64_t cost = expected_cost(account, batch->graph);
+    int64_t seen = ns / batch->launches;
+    // A stale batch teaches nothing, and must not be a way to run for free: shorten the next.
+    cost = batch->stale ? MAX(cost, MIN(2 * cost, BATCH_NS)) : MAX(seen, (cost + seen + 1) / 2);
+    if (!batch->graph) {
+        account->cost_ns = cost;
+        return;
+    }
+    account->graph_cost_ns = cost;
+    *graph_cost(account, batch->graph) = (struct graph_cost){batch->graph, cost};
+}
+
+static bool elapsed(CUevent from, CUevent to, int64_t *ns) {
+    float ms;
+    if (CUDA_CALL(cuEventElapsedTime, &ms, from, to) != CUDA_SUCCESS) return false;
+    *ns = (int64_t)((double)ms * MS);
+    return true;
+}
+
+// The time that the batch's streams add to what is already charged. False if the driver won't say.
+static bool measure(struct account *account, struct batch *batch, int64_t *total) {
+    *total = 0;
+    for (struct span *span = batch->spans; span < batch->spans + batch->stream_count; span++) {
+        int64_t length;
+        int64_t offset = 0;
+        if (!elapsed(span->start, span->end, &length)) return false;
+        if (account->anchor) elapsed(account->anchor, span->start, &offset);
+        int64_t from = account->anchor_ns + offset;
+        *total += timeline_cover(&account->timeline, from, from + length);
+        CUevent old = account->anchor;
+        account->anchor = span->end;
+        account->anchor_ns = from + length;
+        span->end = old;
+    }
+    return true;
+}
+
+static void settle(struct context *context, struct batch *batch, struct terms terms) {
+    struct account *account = &context->account;
+    struct ledger_card *shared = &tenant.ledger->cards[context->card];
+    struct ledger_usage *usage = &tenant.slot->cards[context->card];
+    int64_t estimate = batch->launches * batch->cost_ns;
+    int64_t ns;
+    if (batch->launches && !batch->untimed && measure(account, batch, &ns)) {
+        if (batch->stale) ns = MIN(ns, estimate);
+    } else {
+        ns = estimate;
+        if (batch->launches && !batch->stale) shared->estimated_batches++;
+    }
+    if (batch->launches) learn_cost(account, batch, ns);
+    int64_t clean = batch->fresh ? MIN(ns, CLEAN_NS) : 0;
+    int64_t charge = (int64_t)(terms.fit * ((double)clean + terms.own * (double)(ns - clean)));
+    bucket_draw(context->card, charge - batch->prepaid_ns);
+    shared->charged_ns += (uint64_t)charge;
+    usage->busy_ns += (uint64_t)ns;
+    usage->clean_ns += (uint64_t)clean;
+    log_debug("card %d: %d launches took %" PRId64 " us, charged %" PRId64 " us at rate %.3f",
+              context->card, batch->launches, ns / US, charge / US, terms.rate);
+    for (int i = 0; i < batch->stream_count; i++) {
+        return_event(account, batch->spans[i].start);
+        return_event(account, batch->spans[i].end);
+    }
+}
+
+static size_t batch_bytes(const struct batch *batch) {
+    return offsetof(struct batch, spans) + (size_t)batch->stream_count * sizeof(struct span);
+}
+
+// Any answer but "not ready" ends the wait: an error then shows in the measuring.
+static bool is_running(const struct batch *batch) {
+    for (int i = 0; i < batch->stream_count && !batch->untimed; i++)
+        if (CUDA_CALL(cuEventQuery, batch->spans[i].end) == CUDA_ERROR_NOT_READY) return true;
+    return false;
+}
+
+// Oldest first. Batches that we gave up on do not hold up those behind them.
+static void settle_finished(struct context *context, struct terms terms) {
+    struct account *account = &context->account;
+    int kept = 0;
+    bool blocked = false;
+    for (int i = 0; i < account->pending_count; i++) {
+        struct batch *batch = &account->pending[i];
+        if (!blocked && !is_running(batch)) {
+            settle(context, batch, terms);
+            continue;
+        }
+        blocked |= !batch->overdue;
+        if (kept != i) memcpy(&account->pending[kept], batch, batch_bytes(batch));
+        kept++;
+    }
+    account->pending_count = kept;
+}
+
+void account_settle(struct context *context) {
+    if (!lock_try(&context->account.lock)) return;
+    if (context->account.pending_count)
+        settle_finished(context, bucket_terms(context->card, now_ns()));
+    lock_release(&context->account.lock);
+}
+
+// The oldest batch that a launch must wait for, if too many are in flight.
+static struct batch *in_the_way(struct account *account, int allowed) {
+    struct batch *oldest = NULL;
+    int count = 0;
+    for (int i = account->pending_count; i-- > 0;) {
+        if (account->pending[i].overdue) continue;
+        oldest = &account->pending[i];
+        count++;
+    }
+    return count > allowed ? oldest : NULL;
+}
+
+// Whether to wait for the GPU, and for how long before looking again.
+static int64_t queue_rest(struct account *account, struct terms terms, int64_t waited) {
+    struct batch *oldest = in_the_way(account, terms.polite ? 0 : IN_FLIGHT);
+    if (!oldest) return 0;
+    int64_t expected = oldest->launches * oldest->cost_ns;
+    if (waited < PATIENCE_NS + 4 * expected) return MAX(10 * US, MIN(expected / 2, MS));
+    log_debug("gave up waiting for a batch after %" PRId64 " ms", waited / MS);
+    for (int i = 0; i < account->pending_count; i++) account->pending[i].overdue = true;
+    return 0;
+}
+
+static void take_events(struct account *account, struct span *span) {
+    span->start = take_event(account);
+    span->end = take_event(account);
+}
+
+int account_open(struct context *context, struct batch *batch) {
+    struct account *account = &context->account;
+    int card = context->card;
+    int64_t now = now_ns();
+    int64_t waited = 0;
+    for (;;) {
+        struct terms terms = bucket_terms(card, now);
+        lock_take(&account->lock);
+        settle_finished(context, terms);
+        int64_t for_gpu = queue_rest(account, terms, waited);
+        int64_t for_debt = for_gpu ? 0 : bucket_rest(now);
+        if (!for_gpu && !for_debt) {
+            batch->fresh = !account->pending_count;
+            batch->cost_ns = expected_cost(account, batch->graph);
+            take_events(account, &batch->spans[0]);
+            lock_release(&account->lock);
+            int64_t size = (terms.polite ? POLITE_BATCH_NS : BATCH_NS) / batch->cost_ns;
+            return batch->graph ? 1 : (int)MAX(1, MIN(size, MOST_LAUNCHES));
+        }
+        lock_release(&account->lock);
+
+        int64_t before = now;
+        if (for_gpu) bucket_begin_wait(card);
+        nap(for_gpu + for_debt);
+        if (for_gpu) bucket_end_wait(card);
+        now = now_ns();
+        if (for_gpu)
+            waited += now - before;
+        else
+            bucket_count_sleep(card, before, now);
+    }
+}
+
+void account_add_stream(struct context *context, struct batch *batch, CUstream stream) {
+    struct span *span = &batch->spans[batch->stream_count];
+    if (batch->stream_count++) {
+        LOCK_SCOPE(&context->account.lock);
+        take_events(&context->account, span);
+    }
+    span->stream = stream;
+    if (!span->start || !span->end || CUDA_CALL(cuEventRecord, span->start, stream) != CUDA_SUCCESS)
+        batch->untimed = true;
+}
+
+void account_close(struct context *context, struct batch *batch) {
+    struct account *account = &context->account;
+    for (int i = 0; i < batch->stream_count && !batch->untimed; i++)
+        batch->untimed =
+            CUDA_CALL(cuEventRecord, batch->spans[i].end, batch->spans[i].stream) != CUDA_SUCCESS;
+    struct terms terms = bucket_terms(context->card, read_clock(CLOCK_MONOTONIC_COARSE));
+    batch->prepaid_ns =
+        (int64_t)((double)(batch->launches * batch->cost_ns) * terms.own * terms.fit);
+
+    LOCK_SCOPE(&account->lock);
+    bucket_draw(context->card, batch->prepaid_ns);
+    if (account->pending_count < PENDING_BATCHES) {
+        memcpy(&account->pending[account->pending_count++], batch, batch_bytes(batch));
+    } else {
+        batch->untimed = true;
+        settle(context, batch, terms);
+    }
+}
+
+void account_hold(struct context *context) {
+    VISIT_SCOPE(context, context->handle);
+    lock_take(&context->account.lock);
+    settle_finished(context, bucket_terms(context->card, now_ns()));
+}
+
+void account_release(struct context *context, bool ended) {
+    struct account *account = &context->account;
+    if (ended) { // what was still running stays paid at its estimate
+        for (int i = 0; i < account->pending_count; i++)
+            tenant.ledger->cards[context->card].charged_ns +=
+                (uint64_t)account->pending[i].prepaid_ns;
+        account->life++;
+        account->pending_count = account->spare_count = account->timeline.count = 0;
+        account->anchor = NULL;
+    }
+    lock_release(&account->lock);
+}

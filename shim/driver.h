@@ -1,0 +1,59 @@
+// The real libcuda and NVML. The shim links neither: it finds them once the program asks for them.
+#pragma once
+
+#include "cuda_abi.h"
+#include "entries.h"
+#include "nvml_abi.h"
+
+// NOLINTBEGIN(bugprone-macro-parentheses): these are declarators
+#define DRIVER_FIELD(name) __typeof__(name) *name;
+#define DRIVER_FORM_FIELD(name, suffix, stream, since) DRIVER_FIELD(name##suffix##stream)
+// NOLINTEND(bugprone-macro-parentheses)
+
+// A function that the driver lacks is NULL. The wrapped ones come first, in their list's order.
+extern struct cuda_functions {
+    WRAPPED_CUDA(DRIVER_FORM_FIELD)
+    CALLED_CUDA(DRIVER_FIELD)
+} cuda;
+
+extern struct nvml_functions {
+    WRAPPED_NVML(DRIVER_FIELD)
+    CALLED_NVML(DRIVER_FIELD)
+} nvml;
+
+struct library {
+    const char *file;
+    const char *const *names; // of all its functions, the wrapped ones first
+    void *const *wrappers;
+    void *functions;
+    size_t count, wrapped_count;
+    atomic_bool bound;
+};
+
+extern struct library cuda_library, nvml_library;
+
+// Fills the library's table. Unless `load`, only if the program has loaded it already.
+bool library_bind(struct library *library, bool load);
+
+INLINE bool library_ready(struct library *library, bool load) {
+    return LIKELY(atomic_load_explicit(&library->bound, memory_order_acquire)) ||
+           library_bind(library, load);
+}
+
+void *library_function(const struct library *library, size_t index);
+
+// The first line of every wrapper.
+#define REQUIRE_CUDA(name) \
+    if (UNLIKELY(!library_ready(&cuda_library, true) || !cuda.name)) return CUDA_ERROR_NOT_FOUND
+#define REQUIRE_NVML(name) \
+    if (!library_ready(&nvml_library, true) || !nvml.name) return NVML_ERROR_FUNCTION_NOT_FOUND
+
+// A call of our own, to a function that an old driver may lack.
+#define CUDA_CALL(name, ...) (cuda.name ? cuda.name(__VA_ARGS__) : CUDA_ERROR_NOT_FOUND)
+#define NVML_CALL(name, ...) (nvml.name ? nvml.name(__VA_ARGS__) : NVML_ERROR_FUNCTION_NOT_FOUND)
+
+// Starts NVML for our own use and finds a card. If true, nvml_close must follow.
+bool nvml_open(const CUuuid *uuid, nvmlDevice *device);
+void nvml_close(void);
+
+void driver_after_fork(void);

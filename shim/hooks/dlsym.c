@@ -1,0 +1,54 @@
+// Lookups by dlsym. The real one answers first; we replace only an answer that is the driver's own.
+#include <dlfcn.h>
+#include <string.h>
+
+#include "driver.h"
+#include "loader.h"
+
+struct wrapped {
+    struct library *library;
+    size_t index;
+};
+
+static struct wrapped wrapped_named(const char *name) {
+    struct library *library = NULL;
+    if (name[0] == 'c' && name[1] == 'u') library = &cuda_library;
+    if (name[0] == 'n' && name[1] == 'v') library = &nvml_library;
+    for (size_t i = 0; library && i < library->wrapped_count; i++)
+        if (strcmp(library->names[i], name) == 0) return (struct wrapped){library, i};
+    return (struct wrapped){NULL, 0};
+}
+
+static void *driver_function(struct wrapped wrapped) {
+    return library_ready(wrapped.library, false) ? library_function(wrapped.library, wrapped.index)
+                                                 : NULL;
+}
+
+// What the caller would find in the global scope if we did not export the name.
+static void *lookup_past_us(void *handle, const char *name) {
+    (void)handle;
+    void *volatile found = real_dlsym()(RTLD_NEXT, name); // not a tail call: "next" is after us
+    return found;
+}
+
+// A real lookup is our last dl call, so dlerror says what it would have said.
+static void *lookup_in_handle(void *handle, const char *name) {
+    struct wrapped wrapped = wrapped_named(name);
+    void *real = driver_function(wrapped);
+    void *wrapper = wrapped.library->wrappers[wrapped.index];
+    void *found = real_dlsym()(handle, name);
+    // The handle of the program itself searches the global scope, and so finds our export.
+    if (found == wrapper) found = lookup_past_us(handle, name);
+    return found && found == real ? wrapper : found;
+}
+
+dlsym_function *dlsym_route(void *handle, const char *name);
+
+dlsym_function *dlsym_route(void *handle, const char *name) {
+    struct wrapped wrapped = name ? wrapped_named(name) : (struct wrapped){NULL, 0};
+    if (LIKELY(!wrapped.library)) return real_dlsym();
+    if (handle != RTLD_DEFAULT && handle != RTLD_NEXT) return lookup_in_handle;
+    // A probe for a function that nobody but us has must fail.
+    if (!driver_function(wrapped) && !lookup_past_us(handle, name)) return lookup_past_us;
+    return real_dlsym();
+}

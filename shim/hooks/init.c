@@ -1,0 +1,31 @@
+#include <pthread.h>
+
+#include "compute/meter.h"
+#include "context.h"
+#include "driver.h"
+#include "memory/blocks.h"
+#include "memory/hidden.h"
+#include "tenant/tenant.h"
+
+// A child starts with no slot and no GPU state. Another thread may have held any lock at the fork.
+static void in_child(void) {
+    driver_after_fork();
+    tenant_after_fork();
+    context_after_fork();
+    blocks_after_fork();
+    hidden_after_fork();
+    meter_after_fork();
+}
+
+void watch_forks(void) {
+    static atomic_bool watching;
+    if (!atomic_exchange(&watching, true))
+        pthread_atfork(tenant_before_fork, tenant_in_parent, in_child);
+}
+
+CUresult cuInit(unsigned flags) {
+    REQUIRE_CUDA(cuInit);
+    if (tenant_join() == TENANT_REFUSED) return CUDA_ERROR_NOT_PERMITTED;
+    hidden_note_first_thread();
+    return cuda.cuInit(flags);
+}

@@ -1,0 +1,20 @@
+// Lines on stderr. By default only the reason why a program gets no GPU at all.
+#pragma once
+
+#include "base.h"
+
+#define PRINTF_LIKE __attribute__((format(printf, 1, 2)))
+
+PRINTF_LIKE void log_line(const char *format, ...);
+
+extern atomic_bool log_verbose;
+
+// Reads VGPUD_LOG and LIBCUDA_LOG_LEVEL.
+void log_configure(void);
+
+#define log_debug(...) (UNLIKELY(PEEK(log_verbose)) ? log_line(__VA_ARGS__) : (void)0)
+#define log_error_once(...)                                       \
+    do {                                                          \
+        static atomic_bool said;                                  \
+        if (!atomic_exchange(&said, true)) log_line(__VA_ARGS__); \
+    } while (0)

@@ -1,0 +1,72 @@
+#include "memory/hidden.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "driver.h"
+#include "log.h"
+#include "memory/quota.h"
+#include "tenant/cards.h"
+
+// Users report 107 to 555 MiB, by card.
+#define USUAL_CONTEXT_BYTES (256 * MIB)
+
+enum { MOST_LISTED = 4096 };
+
+static _Atomic unsigned first_thread;
+
+void hidden_note_first_thread(void) {
+    if (!first_thread) first_thread = (unsigned)syscall(SYS_gettid);
+}
+
+void hidden_after_fork(void) { first_thread = 0; }
+
+void hidden_store(struct ledger_usage *usage, uint64_t bytes) {
+    uint64_t epoch = (usage->hidden | HIDDEN_KIB_MASK) + 1;
+    usage->hidden = epoch | MIN((bytes + 1023) >> 10, HIDDEN_KIB_MASK);
+}
+
+uint64_t hidden_context_estimate(int card) {
+    uint64_t measured = tenant.ledger->cards[card].context_bytes;
+    // A mere guess must not be what shuts a small tenant out.
+    return measured ? measured - 1 : MIN(USUAL_CONTEXT_BYTES, quota_limit(card) / 4);
+}
+
+// 0 if unknown, which is also what drivers 535 to 560 say inside a container.
+static uint64_t ask_nvml(CUdevice device) {
+    CUuuid uuid;
+    nvmlDevice handle;
+    if (!uuid_of_device(device, &uuid) || !nvml_open(&uuid, &handle)) return 0;
+    uint64_t used = 0;
+    unsigned count = MOST_LISTED;
+    unsigned pid = (unsigned)getpid();
+    nvmlProcess *listed = malloc(count * sizeof *listed);
+    // The first form: its entries have one size in every driver.
+    if (listed &&
+        NVML_CALL(nvmlDeviceGetComputeRunningProcesses, handle, &count, listed) == NVML_SUCCESS)
+        for (unsigned i = 0; i < MIN(count, MOST_LISTED); i++)
+            if (listed[i].pid == pid || listed[i].pid == first_thread) used = listed[i].used_bytes;
+    free(listed);
+    nvml_close();
+    return used == NVML_VALUE_NOT_AVAILABLE ? 0 : used;
+}
+
+bool hidden_measure(int card, CUdevice device) {
+    struct ledger_usage *usage = &tenant.slot->cards[card];
+    uint64_t ended = usage->changes_ended;
+    uint64_t held = usage->held_bytes;
+    uint64_t managed = usage->managed_bytes;
+    uint64_t used = ask_nvml(device);
+    if (!used || usage->changes_begun != ended) return false;
+    // NVML may count any part of managed memory, so it only gives a range.
+    uint64_t least = saturating_sub(used, held);
+    uint64_t most = saturating_sub(used + managed, held);
+    uint64_t bytes = own_hidden_bytes(card);
+    bytes = MAX(least, MIN(most, bytes));
+    hidden_store(usage, bytes);
+    log_debug("NVML shows %" PRIu64 " bytes on card %d, of which %" PRIu64 " are hidden", used,
+              card, bytes);
+    return true;
+}

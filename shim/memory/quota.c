@@ -1,0 +1,63 @@
+// Reserving without a lock.
+//
+// There is no running total for a killed process to leave wrong: use is the sum over the slots, and
+// a process writes only its own. A reservation reads the card's count of reservations, checks the
+// sum, adds to its slot, and then moves the count from the value it read. If another got in
+// between, it takes its bytes back and starts over. So each success has seen all earlier ones, one
+// of two racers always wins, and a process that is killed or stopped anywhere holds up nobody.
+#include "memory/quota.h"
+
+#include <inttypes.h>
+
+#include "log.h"
+#include "memory/hidden.h"
+#include "tenant/files.h"
+
+static uint64_t sum_of_slots(int card) {
+    uint64_t sum = 0;
+    for (uint32_t index = 0, span = ledger_span(tenant.ledger); index < span; index++)
+        sum = saturating_add(sum, memory_of(&tenant.ledger->slots[index], card, index));
+    return sum;
+}
+
+uint64_t quota_used(int card) {
+    ledger_reap(tenant.ledger, card, tenant.slot);
+    return sum_of_slots(card);
+}
+
+static bool try_reserve(int card, uint64_t bytes) {
+    _Atomic uint64_t *count = &tenant.ledger->cards[card].reservations;
+    _Atomic uint64_t *held = &tenant.slot->cards[card].held_bytes;
+    for (;;) {
+        uint64_t seen = *count;
+        if (bytes > saturating_sub(quota_limit(card), sum_of_slots(card))) return false;
+        *held += bytes;
+        if (LIKELY(atomic_compare_exchange_strong(count, &seen, seen + 1))) return true;
+        *held -= bytes;
+    }
+}
+
+void quota_count_refusal(int card, uint64_t bytes) {
+    tenant.ledger->cards[card].last_refused_bytes = bytes;
+    tenant.ledger->cards[card].refused_allocations++;
+    log_debug("refused %" PRIu64 " bytes on card %d: the tenant holds %" PRIu64 " of %" PRIu64,
+              bytes, card, sum_of_slots(card), quota_limit(card));
+}
+
+bool quota_reserve(int card, uint64_t bytes) {
+    if (UNLIKELY(!try_reserve(card, bytes))) {
+        // Tried again whatever we reaped: a sibling may just have done it for us.
+        ledger_reap(tenant.ledger, card, tenant.slot);
+        if (!try_reserve(card, bytes)) {
+            quota_count_refusal(card, bytes);
+            return false;
+        }
+    }
+    log_debug("charged %" PRIu64 " bytes on card %d", bytes, card);
+    return true;
+}
+
+void quota_release(int card, uint64_t bytes) {
+    tenant.slot->cards[card].held_bytes -= bytes;
+    log_debug("gave back %" PRIu64 " bytes on card %d", bytes, card);
+}

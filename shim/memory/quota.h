@@ -1,0 +1,31 @@
+// The tenant's memory budget on each card, shared by all of its processes.
+#pragma once
+
+#include "tenant/tenant.h"
+
+INLINE uint64_t quota_limit(int card) {
+    return PEEK(tenant.policy->cards[card].memory_limit_bytes);
+}
+
+// What the tenant's living processes hold.
+uint64_t quota_used(int card);
+
+// Call before the driver takes the memory. False, and counted as a refusal, if it does not fit.
+bool quota_reserve(int card, uint64_t bytes);
+// Call after the driver has given it up.
+void quota_release(int card, uint64_t bytes);
+
+void quota_count_refusal(int card, uint64_t bytes);
+
+// Between these the ledger and the driver may disagree, so nobody compares them.
+INLINE int quota_begin_change(int card) {
+    tenant.slot->cards[card].changes_begun++;
+    return card;
+}
+
+INLINE void quota_end_change(int card) { tenant.slot->cards[card].changes_ended++; }
+INLINE void quota_end_scope(const int *card) { quota_end_change(*card); }
+
+#define CHANGE_SCOPE(card)                                                   \
+    __attribute__((cleanup(quota_end_scope), unused)) const int scope_card = \
+        quota_begin_change(card)

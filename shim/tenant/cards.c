@@ -1,0 +1,77 @@
+#include "tenant/cards.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "driver.h"
+#include "log.h"
+#include "tenant/tenant.h"
+#include "uuid.h"
+
+enum { CACHED_DEVICES = 64, CACHE_BIAS = 2 };
+
+bool uuid_of_device(CUdevice device, CUuuid *uuid) {
+    // The first form names a MIG instance by its parent.
+    if (cuda.cuDeviceGetUuid_v2) return cuda.cuDeviceGetUuid_v2(uuid, device) == CUDA_SUCCESS;
+    return CUDA_CALL(cuDeviceGetUuid, uuid, device) == CUDA_SUCCESS;
+}
+
+static int card_with_uuid(const CUuuid *uuid) {
+    for (uint32_t card = 0; card < tenant.card_count; card++)
+        if (memcmp(&tenant.policy->cards[card].uuid, uuid, sizeof *uuid) == 0) return (int)card;
+    return CARD_FOREIGN;
+}
+
+static int card_at_index(long index) {
+    return index >= 0 && index < MAX_CARDS ? (int)index : CARD_FOREIGN;
+}
+
+// With no NVML to ask, the device's place in CUDA_VISIBLE_DEVICES is the best word on its index.
+static long guess_index(CUdevice device) {
+    const char *entry = getenv("CUDA_VISIBLE_DEVICES");
+    for (int i = 0; entry && i < device; i++)
+        if ((entry = strchr(entry, ','))) entry++;
+    return entry && *entry >= '0' && *entry <= '9' ? strtol(entry, NULL, 10) : device;
+}
+
+static int standalone_card(CUdevice device, const CUuuid *uuid) {
+    nvmlDevice handle;
+    int card = CARD_INVALID;
+    if (uuid && nvml_open(uuid, &handle)) {
+        unsigned index;
+        if (NVML_CALL(nvmlDeviceGetIndex, handle, &index) == NVML_SUCCESS)
+            card = card_at_index(index);
+        nvml_close();
+    }
+    return card == CARD_INVALID ? card_at_index(guess_index(device)) : card;
+}
+
+int card_of_device(CUdevice device) {
+    static _Atomic int8_t cache[CACHED_DEVICES];
+    bool cached = device >= 0 && device < CACHED_DEVICES;
+    if (cached && PEEK(cache[device])) return PEEK(cache[device]) - CACHE_BIAS;
+    CUuuid uuid;
+    bool named = uuid_of_device(device, &uuid);
+    if (!named && (cuda.cuDeviceGetUuid || cuda.cuDeviceGetUuid_v2)) return CARD_INVALID;
+    int card = CARD_FOREIGN;
+    if (tenant.standalone)
+        card = standalone_card(device, named ? &uuid : NULL);
+    else if (named)
+        card = card_with_uuid(&uuid);
+    log_debug("CUDA device %d is the tenant's card %d", device, card);
+    if (cached) POKE(cache[device], (int8_t)(card + CACHE_BIAS));
+    return card;
+}
+
+int card_of_nvml_device(nvmlDevice device) {
+    if (tenant.standalone) {
+        unsigned index = 0; // a MIG instance has none, and CUDA shows a process only one
+        NVML_CALL(nvmlDeviceGetIndex, device, &index);
+        return card_at_index(index);
+    }
+    char text[NVML_UUID_BYTES];
+    CUuuid uuid;
+    if (NVML_CALL(nvmlDeviceGetUUID, device, text, sizeof text) != NVML_SUCCESS)
+        return CARD_INVALID;
+    return uuid_parse(text, &uuid) ? card_with_uuid(&uuid) : CARD_FOREIGN;
+}

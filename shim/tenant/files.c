@@ -1,0 +1,204 @@
+#include "tenant/files.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "lifeline.h"
+#include "log.h"
+#include "memory/hidden.h"
+
+// No descriptor is kept, since the program may close or reuse any. The ledger is opened again when
+// a lock is needed, and must then still be the file that was mapped.
+static char ledger_path[PATH_MAX];
+static struct stat ledger_identity;
+
+static void close_scope(const int *fd) {
+    if (*fd >= 0) close(*fd);
+}
+
+#define FD_SCOPE __attribute__((cleanup(close_scope))) const int
+
+// Never blocks on a FIFO.
+static int open_file(const char *path, int flags) {
+    return open(path, flags | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666);
+}
+
+static const char *check_header(int fd, uint64_t magic, size_t least, struct stat *status) {
+    struct file_header header;
+    if (fstat(fd, status) != 0 || !S_ISREG(status->st_mode)) return "is not a regular file";
+    if (pread(fd, &header, sizeof header, 0) != sizeof header) return "is cut short";
+    if (header.magic != magic) return "is damaged, or is not vgpud's";
+    if (header.version != LAYOUT_VERSION) return "has a version that this shim does not know";
+    if (header.length < least || status->st_size < header.length) return "is cut short";
+    return NULL;
+}
+
+static size_t policy_bytes(uint32_t cards) {
+    return sizeof(struct policy) + (size_t)cards * MAX_SLOTS * sizeof(struct policy_process);
+}
+
+const struct policy *policy_open(const char *path, struct problem *problem) {
+    FD_SCOPE fd = open_file(path, O_RDONLY);
+    if (fd < 0) {
+        COMPLAIN(problem, "can't read the policy %s: %s", path, strerror(errno));
+        return NULL;
+    }
+    struct stat status;
+    const char *fault = check_header(fd, POLICY_MAGIC, policy_bytes(0), &status);
+    struct policy *policy =
+        fault ? MAP_FAILED : mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_SHARED, fd, 0);
+    if (policy != MAP_FAILED) {
+        if (policy->card_count > MAX_CARDS ||
+            policy->header.length < policy_bytes(policy->card_count))
+            fault = "is damaged";
+        else if (!policy->confirmed)
+            fault = "is not confirmed by the daemon";
+        if (!fault) return policy;
+        munmap(policy, (size_t)status.st_size);
+    }
+    COMPLAIN(problem, "the policy %s %s", path, fault ? fault : "can't be mapped");
+    return NULL;
+}
+
+// Racing processes write the same bytes, and any of them finishes what a killed one began.
+static void format_if_new(int fd) {
+    const struct file_header fresh = {LEDGER_MAGIC, LAYOUT_VERSION, sizeof(struct ledger)};
+    struct file_header found;
+    struct stat status;
+    if (fstat(fd, &status) != 0 || !S_ISREG(status.st_mode)) return;
+    if (status.st_size == 0) {
+        fchmod(fd, 0666); // every user of the container draws on one budget
+        if (pwrite(fd, &fresh, sizeof fresh, 0) != sizeof fresh) return;
+    } else if (status.st_size != sizeof fresh ||
+               pread(fd, &found, sizeof found, 0) != sizeof found ||
+               memcmp(&found, &fresh, sizeof fresh) != 0) {
+        return;
+    }
+    if (ftruncate(fd, sizeof(struct ledger)) != 0)
+        log_debug("can't size the ledger: %s", strerror(errno));
+}
+
+// A full file system must give an error now, not SIGBUS at a later store.
+static bool back_with_storage(int fd, int slots) {
+    size_t bytes = offsetof(struct ledger, slots) + (size_t)slots * sizeof(struct ledger_slot);
+    return fallocate(fd, 0, 0, (off_t)bytes) == 0 || (errno != ENOSPC && errno != EDQUOT);
+}
+
+static int open_ledger_file(const char *path, bool create) {
+    // In a sticky directory O_CREAT may be refused on another user's file, so it comes second.
+    int fd = open_file(path, O_RDWR);
+    if (fd < 0 && create && errno == ENOENT) fd = open_file(path, O_RDWR | O_CREAT | O_EXCL);
+    if (fd < 0 && errno == EEXIST) fd = open_file(path, O_RDWR);
+    return fd;
+}
+
+struct ledger *ledger_open(const char *path, bool create, struct problem *problem) {
+    FD_SCOPE fd = open_ledger_file(path, create);
+    if (fd < 0 || !realpath(path, ledger_path)) {
+        COMPLAIN(problem, "can't write the ledger %s: %s", path, strerror(errno));
+        return NULL;
+    }
+    if (create) format_if_new(fd);
+    const char *fault = check_header(fd, LEDGER_MAGIC, sizeof(struct ledger), &ledger_identity);
+    if (!fault && !back_with_storage(fd, 0)) fault = "is on a full file system";
+    struct ledger *ledger =
+        fault ? MAP_FAILED : mmap(NULL, sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (ledger != MAP_FAILED) {
+        madvise(ledger, sizeof *ledger, MADV_RANDOM); // it is mostly holes: read none ahead
+        if (ledger->slot_span <= MAX_SLOTS) return ledger;
+        fault = "is damaged";
+        munmap(ledger, sizeof *ledger);
+    }
+    COMPLAIN(problem, "the ledger %s %s", path, fault ? fault : "can't be mapped");
+    return NULL;
+}
+
+static int reopen_ledger(int flags) {
+    int fd = open_file(ledger_path, flags);
+    struct stat status;
+    if (fd < 0 ||
+        (fstat(fd, &status) == 0 && status.st_dev == ledger_identity.st_dev &&
+         status.st_ino == ledger_identity.st_ino && status.st_size >= (off_t)sizeof(struct ledger)))
+        return fd;
+    close(fd);
+    errno = ESTALE;
+    return -1;
+}
+
+static void clear_memory(struct ledger_slot *slot) {
+    for (int card = 0; card < MAX_CARDS; card++) {
+        struct ledger_usage *usage = &slot->cards[card];
+        usage->held_bytes = usage->managed_bytes = 0;
+        hidden_store(usage, 0);
+    }
+}
+
+static uint64_t own_start_ticks(void) {
+    enum { START_FIELD = 22 };
+    char line[1024] = "";
+    FD_SCOPE fd = open_file("/proc/self/stat", O_RDONLY);
+    if (fd < 0 || read(fd, line, sizeof line - 1) <= 0) return 0;
+    const char *at = strrchr(line, ')'); // the end of field 2, a name that may hold anything
+    for (int field = 2; at && field < START_FIELD; field++) at = strchr(at + 1, ' ');
+    return at ? strtoull(at, NULL, 10) : 0;
+}
+
+static void move_in(struct ledger_slot *slot) {
+    clear_memory(slot);
+    for (int card = 0; card < MAX_CARDS; card++) {
+        struct ledger_usage *usage = &slot->cards[card];
+        usage->changes_ended = ++usage->changes_begun;
+        usage->busy_ns = usage->clean_ns = usage->slept_ns = 0;
+        usage->waited = 0;
+    }
+    struct stat namespace;
+    slot->pid = (uint32_t)getpid();
+    slot->pid_namespace = stat("/proc/self/ns/pid", &namespace) == 0 ? namespace.st_ino : 0;
+    slot->start_ticks = own_start_ticks();
+    slot->generation++;
+}
+
+int ledger_claim(struct ledger *ledger, struct problem *problem) {
+    FD_SCOPE fd = reopen_ledger(O_RDWR);
+    int index = 0;
+    for (; fd >= 0 && index < MAX_SLOTS; index++) {
+        if (!lifeline_lock(fd, F_WRLCK, (size_t)index)) {
+            if (errno == EAGAIN || errno == EACCES) continue;
+            break;
+        }
+        if (!back_with_storage(fd, index + 1) || !lifeline_keep(fd)) break;
+        move_in(&ledger->slots[index]);
+        uint32_t span = ledger->slot_span;
+        while (span <= (uint32_t)index &&
+               !atomic_compare_exchange_weak(&ledger->slot_span, &span, (uint32_t)index + 1))
+            continue;
+        return index;
+    }
+    if (index == MAX_SLOTS)
+        COMPLAIN(problem, "%d processes of this tenant use the GPU already, which is the most",
+                 MAX_SLOTS);
+    else
+        COMPLAIN(problem, "can't take a slot in the ledger %.512s: %s", ledger_path,
+                 strerror(errno));
+    return -1;
+}
+
+// A read lock keeps a new owner out of a slot while it is cleared, and lets other reapers in.
+void ledger_reap(struct ledger *ledger, int card, const struct ledger_slot *own) {
+    int fd = -1;
+    for (uint32_t index = 0; index < ledger_span(ledger); index++) {
+        struct ledger_slot *slot = &ledger->slots[index];
+        if (slot == own || !memory_of(slot, card, index)) continue;
+        if (fd < 0 && (fd = reopen_ledger(O_RDONLY)) < 0) break;
+        if (!lifeline_lock(fd, F_RDLCK, index)) continue;
+        log_debug("took back the memory of dead process %u", slot->pid);
+        clear_memory(slot);
+        lifeline_lock(fd, F_UNLCK, index);
+    }
+    close_scope(&fd);
+}

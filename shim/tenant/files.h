@@ -1,0 +1,21 @@
+// Opening the policy and the ledger, and who owns the ledger's slots.
+#pragma once
+
+#include "layout.h"
+#include "tenant/problem.h"
+
+const struct policy *policy_open(const char *path, struct problem *problem);
+
+// With `create`, a file that is absent or empty is made into a ledger.
+struct ledger *ledger_open(const char *path, bool create, struct problem *problem);
+
+// Takes a slot for the life of this process. Negative if it can't.
+int ledger_claim(struct ledger *ledger, struct problem *problem);
+
+// Clears the slots of dead processes that hold memory on the card.
+void ledger_reap(struct ledger *ledger, int card, const struct ledger_slot *own);
+
+INLINE uint32_t ledger_span(const struct ledger *ledger) {
+    uint32_t span = ledger->slot_span;
+    return MIN(span, MAX_SLOTS);
+}

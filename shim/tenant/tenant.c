@@ -1,0 +1,96 @@
+#include "tenant/tenant.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "lock.h"
+#include "log.h"
+#include "tenant/files.h"
+#include "tenant/variables.h"
+
+// Where a container finds its directory. It wins over any variable.
+#define CONTAINER_DIRECTORY "/run/vgpud-tenant"
+#define DIRECTORY_VARIABLE "VGPUD_TENANT_DIR"
+
+static const _Atomic uint32_t ALWAYS = 1, NEVER = 0;
+
+struct tenant tenant = {.metered = &ALWAYS};
+
+static struct lock attaching;
+
+static const char *tenant_directory(void) {
+    // Any answer but "absent" means that limits were meant.
+    if (access(CONTAINER_DIRECTORY, F_OK) == 0 || (errno != ENOENT && errno != ENOTDIR))
+        return CONTAINER_DIRECTORY;
+    const char *directory = getenv(DIRECTORY_VARIABLE);
+    return directory && *directory ? directory : NULL;
+}
+
+static enum tenant_state open_files(struct problem *problem) {
+    const char *directory = tenant_directory();
+    tenant.standalone = !directory;
+    char path[PATH_MAX + sizeof "/policy"];
+    if (directory) {
+        (void)snprintf(path, sizeof path, "%s/policy", directory);
+        if (!tenant.policy) tenant.policy = policy_open(path, problem);
+        (void)snprintf(path, sizeof path, "%s/ledger", directory);
+    } else {
+        if (!tenant.policy) tenant.policy = policy_from_variables(problem);
+        if (!tenant.policy && !problem->text[0]) return TENANT_FREE;
+        (void)snprintf(path, sizeof path, "%s", ledger_path_from_variables());
+    }
+    if (!tenant.policy) return TENANT_REFUSED;
+    tenant.card_count = tenant.policy->card_count;
+    tenant.ledger = ledger_open(path, tenant.standalone, problem);
+    if (!tenant.ledger) return TENANT_REFUSED;
+    log_debug("limits from %s, ledger %s", directory ? directory : "the environment", path);
+    return TENANT_VIEWING;
+}
+
+static bool claim_slot(struct problem *problem) {
+    int index = ledger_claim(tenant.ledger, problem);
+    if (index < 0) return false;
+    tenant.slot_index = (uint32_t)index;
+    tenant.slot = &tenant.ledger->slots[index];
+    log_debug("took ledger slot %d", index);
+    return true;
+}
+
+enum tenant_state tenant_attach(enum tenant_state wanted) {
+    watch_forks();
+    LOCK_SCOPE(&attaching);
+    struct problem problem = {""};
+    enum tenant_state state = tenant.state;
+    if (state == TENANT_UNKNOWN) state = open_files(&problem);
+    if (state == TENANT_VIEWING && wanted == TENANT_JOINED && claim_slot(&problem))
+        state = TENANT_JOINED;
+    if (state != TENANT_REFUSED) tenant.state = state;
+    if (state == TENANT_FREE) tenant.metered = &NEVER;
+    if (state == TENANT_JOINED) tenant.metered = &tenant.policy->metered;
+    if (!problem.text[0]) return state;
+    log_error_once("no GPU for this process: %s", problem.text);
+    return TENANT_REFUSED;
+}
+
+void tenant_note_unknown_entry(const char *name, int version) {
+    if (tenant_view() < TENANT_VIEWING) return;
+    tenant.ledger->unknown_entry_points++;
+    log_error_once("%s of CUDA %d is newer than this shim and is not limited: upgrade vgpud", name,
+                   version);
+}
+
+// A fork must not copy the descriptor with which a slot is being claimed.
+void tenant_before_fork(void) { lock_take(&attaching); }
+void tenant_in_parent(void) { lock_release(&attaching); }
+
+void tenant_after_fork(void) {
+    if (tenant.state == TENANT_JOINED) {
+        tenant.state = TENANT_VIEWING;
+        tenant.slot = NULL;
+        tenant.metered = &ALWAYS;
+    }
+    lock_release(&attaching);
+}

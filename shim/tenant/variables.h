@@ -1,0 +1,10 @@
+// Limits from HAMi's variables, for a process that has no tenant directory.
+#pragma once
+
+#include "layout.h"
+#include "tenant/problem.h"
+
+// A policy whose cards are NVML's indexes. NULL with no problem if no limit is set.
+const struct policy *policy_from_variables(struct problem *problem);
+
+const char *ledger_path_from_variables(void);
