@@ -1,0 +1,23 @@
+"""Compiles the C code into the package, so that users need no compiler and no CUDA toolkit."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from tools.native import GLIBC, build_all
+
+
+class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if sys.platform != "linux":
+            raise RuntimeError("vgpud runs on Linux only")
+        build_all(Path(self.root) / "vgpud" / "_native")
+        build_data["pure_python"] = False
+        build_data["tag"] = f"py3-none-manylinux_{GLIBC.replace('.', '_')}_{platform.machine()}"

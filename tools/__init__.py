@@ -1,0 +1,1 @@
+"""Building and checking the project itself. None of this is installed."""

@@ -1,0 +1,83 @@
+"""How the C code is compiled. The wheel, the linter, the tests and the benchmarks all use this."""
+
+from __future__ import annotations
+
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# A shim that needs a newer glibc than a tenant's image has would stop every program in it.
+GLIBC = "2.17"
+
+LANGUAGE = ("-std=gnu11", "-D_GNU_SOURCE", "-Icommon")
+WARNINGS = (
+    *("-Werror", "-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Wformat=2"),
+    *("-Wmissing-prototypes", "-Wstrict-prototypes", "-Wundef", "-Wvla"),
+)
+CODE = ("-O2", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
+
+
+@dataclass(frozen=True)
+class Target:
+    output: str
+    patterns: tuple[str, ...]
+    include: str
+    link: tuple[str, ...] = ()
+
+    def sources(self) -> list[str]:
+        found = (path for pattern in self.patterns for path in ROOT.glob(pattern))
+        return sorted(str(path.relative_to(ROOT)) for path in found)
+
+
+def _library(output: str, patterns: tuple[str, ...], include: str) -> Target:
+    # -Bsymbolic, as in NVIDIA's libraries: a library's own calls and addresses never reach a
+    # preloaded function of the same name.
+    link = ("-shared", f"-Wl,-soname,{Path(output).name}", "-Wl,-Bsymbolic", "-ldl", "-lpthread")
+    return Target(output, ("common/*.c", *patterns), include, link)
+
+
+_ENGINE = "simulator/engine/*.c"
+SHIM = _library("libvgpu.so", ("shim/**/*.c", "shim/**/*.S"), "shim")
+CUDA = _library("sim/libcuda.so.1", (_ENGINE, "simulator/cuda/*.c"), "simulator")
+NVML = _library("sim/libnvidia-ml.so.1", (_ENGINE, "simulator/nvml/*.c"), "simulator")
+CONTROL = _library("libvgpusim.so", (_ENGINE, "simulator/control.c"), "simulator")
+LOAD = Target("vgpud-load", ("simulator/workloads/load.c",), "simulator")
+CALLS = Target("calls", ("benchmarks/calls/*.c",), "simulator", ("-ldl", "-lpthread"))
+LIBRARIES = (SHIM, CUDA, NVML, CONTROL)
+
+
+def zig(machine: str = platform.machine(), libc: str = f"gnu.{GLIBC}") -> tuple[str, ...]:
+    return (sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-{libc}", "-s")
+
+
+def build(
+    target: Target,
+    directory: Path,
+    compiler: Sequence[str] = zig(),
+    extra: Sequence[str | Path] = (),
+) -> Path:
+    output = directory / target.output
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # Renamed into place: a running program may have the old file mapped.
+    partial = output.with_name(f".{os.getpid()}.{output.name}")
+    flags = (*LANGUAGE, *WARNINGS, *CODE, f"-I{target.include}")
+    command = [*compiler, *flags, *target.sources(), *extra, *target.link, "-o", partial]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return partial.replace(output)
+
+
+def build_all(directory: Path, compiler: Sequence[str] = zig()) -> None:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda target: build(target, directory, compiler), LIBRARIES))
+    build(LOAD, directory, compiler, [directory / CUDA.output])
+
+
+if __name__ == "__main__":
+    build_all(ROOT / "vgpud" / "_native")

@@ -1,0 +1,1 @@
+"""The admin socket and its client, and the metrics and health routes."""

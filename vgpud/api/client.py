@@ -1,0 +1,69 @@
+"""The commands' side of the admin socket. It imports little: `vgpud run` waits for it."""
+
+from __future__ import annotations
+
+import http.client
+import socket
+from contextlib import closing
+from http import HTTPStatus
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from vgpud import paths
+from vgpud.api import wire
+from vgpud.core.share import Request
+from vgpud.core.snapshot import Snapshot
+from vgpud.errors import AdmissionError, DaemonUnavailableError, UsageError, VgpudError
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 10.0
+
+
+class Client:
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self._socket = run_dir / paths.SOCKET_NAME
+
+    def status(self) -> Snapshot:
+        return self._call("GET", wire.STATUS, None, Snapshot)
+
+    def run(self, request: Request) -> wire.Grant:
+        """The share goes to the calling process."""
+        return self._call("POST", wire.RUN, msgspec.json.encode(request), wire.Grant)
+
+    def _call(self, method: str, route: str, body: bytes | None, answer: type[T]) -> T:
+        status, content = self._exchange(method, route, body)
+        try:
+            if status == HTTPStatus.OK:
+                return msgspec.json.decode(content, type=answer)
+            reason = msgspec.json.decode(content, type=wire.Refusal).error
+        except msgspec.DecodeError:
+            raise VgpudError(
+                f"the daemon at {self._socket} gave an answer that this vgpud can't read "
+                f"(HTTP {status}): see its log, and check that the versions match"
+            ) from None
+        raise UsageError(reason) if status == HTTPStatus.BAD_REQUEST else AdmissionError(reason)
+
+    def _exchange(self, method: str, route: str, body: bytes | None) -> tuple[int, bytes]:
+        try:
+            with closing(http.client.HTTPConnection("vgpud")) as connection:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(PATIENCE_SECONDS)
+                with paths.socket_address(self._run_dir) as address:
+                    connection.sock.connect(address)
+                connection.request(method, route, body)
+                response = connection.getresponse()
+                return response.status, response.read()
+        except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+            problem = (
+                f"no daemon is running at {self._socket}: start `vgpud serve` (with --simulate if "
+                "there is no GPU), or name its directory with --run-dir or VGPUD_RUN_DIR"
+            )
+        except PermissionError:
+            problem = f"no permission to use {self._socket}: be its owner, or join its group"
+        except (OSError, http.client.HTTPException) as error:
+            problem = f"the daemon at {self._socket} did not answer ({error}): see its log"
+        raise DaemonUnavailableError(problem)

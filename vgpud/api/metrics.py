@@ -1,0 +1,97 @@
+"""A snapshot as Prometheus metrics. A tenant's series begin and end with the tenant."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from vgpud.core.snapshot import CardStatus, Snapshot, TenantCardStatus
+
+T = TypeVar("T")
+Series = tuple[str, str, Callable[[T], float | None]]
+"""A name after "vgpud_", its help, and its value if known. A name in _total is a counter."""
+
+
+def _ratio(percent: float | None) -> float | None:
+    return None if percent is None else round(percent / 100, 4)
+
+
+# fmt: off
+CARD_SERIES: Sequence[Series[CardStatus]] = (
+    ("gpu_healthy", "1 if the card answers and takes new tenants.", lambda c: c.healthy),
+    ("gpu_memory_bytes", "Memory that programs can have.", lambda c: c.memory_total_bytes),
+    ("gpu_memory_used_bytes", "Memory in use, by NVML.", lambda c: c.memory_used_bytes),
+    ("gpu_memory_reserved_bytes", "Memory promised to tenants.", lambda c: c.memory_reserved_bytes),
+    ("gpu_cores_reserved_ratio", "Time guaranteed to tenants.", lambda c: _ratio(c.cores_reserved)),
+    ("gpu_utilization_ratio", "Time with a kernel running, by NVML.",
+     lambda c: _ratio(c.cores_used)),
+)
+SHARE_SERIES: Sequence[Series[TenantCardStatus]] = (
+    ("tenant_memory_limit_bytes", "The memory limit.", lambda s: s.memory_limit_bytes),
+    ("tenant_memory_used_bytes", "Memory held, contexts included.", lambda s: s.memory_used_bytes),
+    ("tenant_cores_guaranteed_ratio", "Time guaranteed.", lambda s: _ratio(s.cores)),
+    ("tenant_cores_ceiling_ratio", "The most time it may have.", lambda s: _ratio(s.max_cores)),
+    ("tenant_cores_allowed_ratio", "Time it may have now, loans included.",
+     lambda s: _ratio(s.cores_allowed)),
+    ("tenant_gpu_seconds_total", "GPU time charged.", lambda s: s.gpu_seconds),
+    ("tenant_throttled_seconds_total", "Time in which a launch was held back to repay a debt.",
+     lambda s: s.throttled_seconds),
+    ("tenant_refused_allocations_total", "Allocations refused at the limit.",
+     lambda s: s.refused_allocations),
+    ("tenant_estimated_batches_total", "Batches charged by estimate because CUDA events failed.",
+     lambda s: s.estimated_batches),
+)
+# fmt: on
+
+
+def _families(
+    series: Iterable[Series[T]], labels: Sequence[str], rows: Sequence[tuple[Sequence[str], T]]
+) -> Iterator[Metric]:
+    for name, meaning, read in series:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"vgpud_{name}", meaning, labels=labels)
+        for values, row in rows:
+            if (value := read(row)) is not None:
+                family.add_metric(values, value)
+        yield family
+
+
+class _SnapshotCollector(Collector):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._snapshot
+        shares = [((t.name, card.uuid), t, card) for t in now.tenants for card in t.cards]
+        yield from _families(
+            [("info", "Always 1.", lambda _: 1)],
+            ("version", "simulated"),
+            [((now.version, str(now.simulated).lower()), now)],
+        )
+        yield from _families(
+            [("tick_seconds", "How long the last tick took.", lambda s: s.tick_seconds)],
+            (),
+            [((), now)],
+        )
+        yield from _families(
+            [("source_up", "1 if this source of facts answers.", lambda s: s.up)],
+            ("source",),
+            [((source.name,), source) for source in now.sources],
+        )
+        yield from _families(CARD_SERIES, ("gpu_uuid",), [((c.uuid,), c) for c in now.cards])
+        yield from _families(
+            [("tenant_enforced", "0 if its limits are known not to hold.", lambda t: t.enforced)],
+            ("tenant", "gpu_uuid"),
+            [(labels, tenant) for labels, tenant, _ in shares],
+        )
+        yield from _families(
+            SHARE_SERIES, ("tenant", "gpu_uuid"), [(labels, card) for labels, _, card in shares]
+        )
+
+
+def render(snapshot: Snapshot) -> bytes:
+    return generate_latest(_SnapshotCollector(snapshot))

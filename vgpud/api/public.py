@@ -1,0 +1,44 @@
+"""What is served over TCP. It only reports."""
+
+from __future__ import annotations
+
+import time
+from http import HTTPStatus
+
+from aiohttp import web
+
+from vgpud.api import metrics
+from vgpud.node.node import Node
+
+STALLED_SECONDS = 5.0
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def _verdict(problem: str | None) -> web.Response:
+    status = HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
+    return web.Response(text=f"{problem or 'ok'}\n", status=status)
+
+
+def application(node: Node) -> web.Application:
+    def stalled() -> str | None:
+        age = time.monotonic() - node.ticked_at
+        return f"the last tick was {age:.0f} s ago" if age > STALLED_SECONDS else None
+
+    async def scrape(_: web.Request) -> web.Response:
+        return web.Response(
+            body=metrics.render(node.snapshot), headers={"Content-Type": _METRICS_TYPE}
+        )
+
+    async def health(_: web.Request) -> web.Response:
+        return _verdict(stalled())
+
+    async def readiness(_: web.Request) -> web.Response:
+        down = (f"{each.name}: {each.problem}" for each in node.snapshot.sources if not each.up)
+        no_card = None if any(card.healthy for card in node.snapshot.cards) else "no healthy card"
+        return _verdict(stalled() or next(down, no_card))
+
+    app = web.Application()
+    app.add_routes(
+        [web.get("/metrics", scrape), web.get("/healthz", health), web.get("/readyz", readiness)]
+    )
+    return app

@@ -1,0 +1,27 @@
+"""The admin socket speaks HTTP with JSON bodies. Both ends take the routes and types from here."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from vgpud.core.environment import Environment
+from vgpud.core.share import Share
+
+STATUS = "/v1/status"
+"""GET gives a `Snapshot`."""
+RUN = "/v1/run"
+"""POST takes a `Request`, and gives the calling process a `Grant`, or a `Refusal` (400, 409)."""
+
+LARGEST_REQUEST_BYTES = 64 << 10
+
+
+class Grant(Struct, frozen=True):
+    id: str
+    shares: tuple[Share, ...]
+    environment: Environment
+    lease: str
+    """The tenant lasts while its caller lives or this file is locked."""
+
+
+class Refusal(Struct, frozen=True):
+    error: str

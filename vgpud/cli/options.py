@@ -1,0 +1,84 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from vgpud import paths
+from vgpud.api.client import Client
+from vgpud.core.share import WEIGHT_FORMS, Priority
+from vgpud.core.units import parse_cores, parse_size, quoted
+from vgpud.errors import UsageError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _client(_context: click.Context, _flag: click.Parameter, run_dir: str | None) -> Client:
+    return Client(Path(run_dir).expanduser() if run_dir else paths.find_run_dir())
+
+
+daemon_client = click.option(
+    "--run-dir",
+    "client",
+    metavar="DIR",
+    envvar="VGPUD_RUN_DIR",
+    callback=_client,
+    help="The daemon's run directory.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _parse_weight(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UsageError(f"{quoted(text)} is not a weight: use {WEIGHT_FORMS}") from None
+
+
+def _parse_priority(text: str) -> Priority:
+    try:
+        return Priority(text.strip().lower())
+    except ValueError:
+        raise UsageError(f"{quoted(text)} is not a priority: use high, normal or low") from None
+
+
+def _parsed(
+    flag: str, metavar: str, parse: Callable[[str], object], meaning: str
+) -> Callable[[F], F]:
+    def convert(_context: click.Context, _flag: click.Parameter, text: str | None) -> object:
+        try:
+            return None if text is None else parse(text)
+        except UsageError as error:
+            raise UsageError(f"{flag}: {error}") from None
+
+    return click.option(flag, metavar=metavar, callback=convert, help=meaning)
+
+
+_SHARE_FLAGS = (
+    (
+        "--memory",
+        "SIZE",
+        parse_size,
+        "4Gi, 4096Mi or 50%. Default: the part that --cores is, or all.",
+    ),
+    ("--cores", "PERCENT", parse_cores, "GPU time guaranteed. Default: no guarantee, no ceiling."),
+    (
+        "--max-cores",
+        "PERCENT",
+        parse_cores,
+        "The most GPU time, when others leave it. Default: --cores.",
+    ),
+    ("--weight", "NUMBER", _parse_weight, "Its claim on the time that others leave. Default: 1."),
+    ("--priority", "high|normal|low", _parse_priority, "Whose work goes first. Default: normal."),
+)
+
+
+def share(command: F) -> F:
+    """The flags of a share, named as the fields of `Request`. One that is not given is None."""
+    for flag in reversed(_SHARE_FLAGS):
+        command = _parsed(*flag)(command)
+    return command

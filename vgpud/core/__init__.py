@@ -1,0 +1,1 @@
+"""Values in, values out: no I/O and no clock."""

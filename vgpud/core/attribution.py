@@ -1,0 +1,91 @@
+"""Whose time was it? Turns what the shims measured on one card into what each process used.
+
+The time between two CUDA events includes the turns of every other process, so on a busy card the
+measurements add up to far more than the card has. NVML can't settle it: it names one process about
+six times a second. But a process that has work alongside k rivals gets 1 / (1 + k) of the card,
+and the measurements say how often each has work. Taking the rivals as independent, the mean of
+1 / (1 + k) is the integral over x in 0..1 of the product of (1 - x * p), where p is the part of
+the time that a rival has work. That mean is `own`.
+
+What error is left, such as the gaps in launch-bound work, is common to the card. `fit` removes it
+by scaling all claims to the card's utilization.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+SMOOTHING = 0.3
+FIT_SMOOTHING = 0.1
+LEAST_FIT = 0.2
+# Below this the card is idle, and a ratio of two small figures is noise.
+LEAST_CLAIMS = 0.01
+# Makes a process that shows no sign of anything want nothing, not 0 / 0.
+_TRACE = 0.001
+_MIDPOINTS = tuple((step + 0.5) / 32 for step in range(32))
+
+
+class Activity(NamedTuple):
+    """How a process spent its time, each as a part of it."""
+
+    busy: float = 0.0
+    """Between its batches' events."""
+    clean: float = 0.0
+    """The part of `busy` known to be undisturbed."""
+    slept: float = 0.0
+    """In debt."""
+    waited: float = 0.0
+    """Blocked on the GPU."""
+
+    def toward(self, latest: Activity) -> Activity:
+        return Activity(*(blend(old, new) for old, new in zip(self, latest, strict=True)))
+
+
+class Calibration(NamedTuple):
+    """Running means of what NVML says of a card and of what its processes claim."""
+
+    recent_utilization: float = 0.0
+    utilization: float = 0.0
+    claims: float = 0.0
+
+    def toward(self, utilization: float | None, claims: float) -> Calibration:
+        recent = blend(self.recent_utilization, 1.0 if utilization is None else utilization)
+        return Calibration(
+            recent,
+            blend(self.utilization, recent, FIT_SMOOTHING),
+            blend(self.claims, claims, FIT_SMOOTHING),
+        )
+
+    @property
+    def fit(self) -> float:
+        if self.claims < LEAST_CLAIMS:
+            return 1.0
+        return min(1.0, max(LEAST_FIT, self.utilization / self.claims))
+
+
+def blend(old: float, new: float, gain: float = SMOOTHING) -> float:
+    return old + gain * (new - old)
+
+
+def own_parts(activities: Sequence[Activity]) -> list[float]:
+    """For each process, the part of its contended time in which it had the card."""
+    presence = [min(1.0, max(0.0, each.busy - each.clean)) for each in activities]
+    # One product over all, with each process divided out again: linear, not quadratic.
+    products = [math.prod(1 - x * p for p in presence) for x in _MIDPOINTS]
+    return [
+        sum(product / (1 - x * p) for x, product in zip(_MIDPOINTS, products, strict=True))
+        / len(_MIDPOINTS)
+        for p in presence
+    ]
+
+
+def claim(activity: Activity, own: float) -> float:
+    return activity.clean + own * max(0.0, activity.busy - activity.clean)
+
+
+def want(activity: Activity, use: float) -> float:
+    """The part of the card that the process would take if nothing held it back."""
+    idle = max(0.0, 1 - activity.slept - max(activity.busy, activity.waited))
+    return (use + _TRACE) / (use + _TRACE + idle)

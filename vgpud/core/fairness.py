@@ -1,0 +1,42 @@
+"""Who gets the time that others leave."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Demand(NamedTuple):
+    """One tenant on one card, in parts of the card's time."""
+
+    floor: float
+    ceiling: float
+    weight: float
+    want: float
+
+
+def rates(demands: Sequence[Demand]) -> list[float]:
+    """Each tenant's floor plus `weight * level`, up to its ceiling.
+
+    The level is the highest at which what the tenants would take still fits the card. A tenant
+    that wants little keeps a rate of at least its floor, so it needs nobody's leave to wake up.
+    """
+    level = _level(demands)
+    return [min(each.ceiling, each.floor + each.weight * level) for each in demands]
+
+
+def _level(demands: Sequence[Demand]) -> float:
+    spare = max(0.0, 1 - sum(min(each.want, each.floor) for each in demands))
+    # The level at which each borrower has all that it can use.
+    sated = sorted(
+        (more / each.weight, each.weight)
+        for each in demands
+        if (more := min(each.want, each.ceiling) - each.floor) > 0
+    )
+    level, weight = 0.0, sum(weight for _, weight in sated)
+    for enough, own_weight in sated:
+        needed = (enough - level) * weight
+        if needed > spare:
+            return level + spare / weight
+        level, spare, weight = enough, spare - needed, weight - own_weight
+    return float("inf")

@@ -1,0 +1,93 @@
+"""What a tenant asks for, and what it holds. Every front door makes a `Request`."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from vgpud.core.units import (
+    CORES_FORMS,
+    LARGEST_SIZE,
+    Bytes,
+    PartOfCard,
+    Size,
+    quoted,
+    size_in_bytes,
+)
+from vgpud.errors import UsageError
+
+LONGEST_NAME = 253
+LARGEST_WEIGHT = 10_000
+WEIGHT_FORMS = f"a number from 0.01 to {LARGEST_WEIGHT}, such as 1 or 2.5"
+
+
+class Priority(StrEnum):
+    HIGH = "high"
+    NORMAL = "normal"
+    LOW = "low"
+
+    @property
+    def rank(self) -> int:
+        return {Priority.HIGH: 2, Priority.NORMAL: 1, Priority.LOW: 0}[self]
+
+
+class Card(Struct, frozen=True):
+    uuid: str
+    name: str
+    memory_bytes: int
+    """What programs can have: the card's memory less the driver's reserve."""
+
+
+class Share(Struct, frozen=True):
+    """A tenant's part of one card. Cores are percentages of the card's time."""
+
+    uuid: str
+    memory_bytes: int
+    cores: int
+    max_cores: int
+    weight: float = 1.0
+    priority: Priority = Priority.NORMAL
+
+
+class Request(Struct, frozen=True, forbid_unknown_fields=True):
+    """A share as it was asked for, before a card is chosen. `cores` 0 is no guarantee."""
+
+    name: str
+    memory: Size | None = None
+    cores: int = 0
+    max_cores: int | None = None
+    weight: float = 1.0
+    priority: Priority = Priority.NORMAL
+    gpu: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.name.strip() and self.name.isprintable() and len(self.name) <= LONGEST_NAME):
+            raise UsageError(
+                f"{quoted(self.name)} is not a name: use 1 to {LONGEST_NAME} printable characters"
+            )
+        if not 0 <= self.cores <= 100:
+            raise UsageError(f"cores {self.cores} is not a share: use {CORES_FORMS}")
+        least = max(self.cores, 1)
+        if self.max_cores is not None and not least <= self.max_cores <= 100:
+            raise UsageError(
+                f"max-cores {self.max_cores} is no ceiling for cores {self.cores}: "
+                f"use {least} to 100"
+            )
+        if not 0.01 <= self.weight <= LARGEST_WEIGHT:
+            raise UsageError(f"weight {self.weight:g} is out of range: use {WEIGHT_FORMS}")
+        if isinstance(self.memory, Bytes) and not 0 < self.memory.count <= LARGEST_SIZE:
+            raise UsageError(f"memory {self.memory.count} is outside 1 to {LARGEST_SIZE} bytes")
+        if isinstance(self.memory, PartOfCard) and not 0 < self.memory.percent <= 100:
+            raise UsageError(f"memory {self.memory.percent:g}% is not a part of a card")
+
+    def on(self, card: Card) -> Share:
+        memory = self.memory or PartOfCard(self.cores or 100)
+        return Share(
+            uuid=card.uuid,
+            memory_bytes=size_in_bytes(memory, card.memory_bytes),
+            cores=self.cores,
+            max_cores=self.max_cores or self.cores or 100,
+            weight=self.weight,
+            priority=self.priority,
+        )

@@ -1,0 +1,60 @@
+"""The node as one tick saw it. Status and metrics read only this; it is also `status --json`."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from vgpud.core.share import Priority
+
+
+class SourceStatus(Struct, frozen=True):
+    name: str
+    up: bool
+    problem: str | None = None
+
+
+class CardStatus(Struct, frozen=True):
+    uuid: str
+    name: str
+    healthy: bool
+    problem: str | None
+    memory_total_bytes: int
+    memory_used_bytes: int | None
+    memory_reserved_bytes: int
+    cores_reserved: int
+    cores_used: float | None
+
+
+class TenantCardStatus(Struct, frozen=True):
+    uuid: str
+    memory_limit_bytes: int
+    memory_used_bytes: int
+    cores: int
+    max_cores: int
+    cores_allowed: float
+    cores_used: float
+    weight: float
+    priority: Priority
+    gpu_seconds: float
+    throttled_seconds: float
+    refused_allocations: int
+    estimated_batches: int
+
+
+class TenantStatus(Struct, frozen=True):
+    id: str
+    name: str
+    enforced: bool
+    problem: str | None
+    pids: tuple[int, ...]
+    cards: tuple[TenantCardStatus, ...]
+
+
+class Snapshot(Struct, frozen=True):
+    version: str
+    simulated: bool
+    listen: str
+    tick_seconds: float
+    sources: tuple[SourceStatus, ...]
+    cards: tuple[CardStatus, ...]
+    tenants: tuple[TenantStatus, ...]

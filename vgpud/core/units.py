@@ -1,0 +1,72 @@
+"""Sizes and shares as people write them."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec import Struct
+
+from vgpud.errors import UsageError
+
+MIB = 1 << 20
+GIB = 1 << 30
+LARGEST_SIZE = 1 << 50
+
+SIZE_FORMS = "4Gi, 4GiB, 4G, 1.5Gi, 4096Mi, 4096 (MiB) or 50%"
+CORES_FORMS = "a whole percentage up to 100, such as 30 or 30%"
+
+_SIZE = re.compile(r"(\d{1,20})(?:\.(\d{1,20}))? ?(?:(%)|([kmgt])i?b?)?", re.IGNORECASE | re.ASCII)
+_CORES = re.compile(r"(\d{1,3}) ?%?", re.ASCII)
+
+
+class Bytes(Struct, frozen=True, tag="bytes"):
+    count: int
+
+
+class PartOfCard(Struct, frozen=True, tag="percent"):
+    percent: float
+
+
+Size = Bytes | PartOfCard
+
+
+def size_in_bytes(size: Size, card_bytes: int) -> int:
+    if isinstance(size, Bytes):
+        return size.count
+    return card_bytes * round(size.percent * 10**6) // 10**8
+
+
+def quoted(text: object) -> str:
+    """A user's text, made safe and short enough for one line of a message."""
+    shown = repr(text)
+    return shown if len(shown) <= 80 else shown[:77] + "..."
+
+
+def parse_size(text: str) -> Size:
+    match = _SIZE.fullmatch(text.strip())
+    # A fraction with no unit is more likely a forgotten "Gi" than a part of a MiB.
+    if not match or (match[2] and not match[3] and not match[4]):
+        raise UsageError(f"{quoted(text)} is not a size: use {SIZE_FORMS}")
+    whole, decimals, percent, unit = match.groups("")
+    digits, scale = int(whole + decimals), 10 ** len(decimals)
+    if percent:
+        if not 0 < digits <= 100 * scale:
+            raise UsageError(f"{quoted(text)} is not a part of a card: use over 0% and up to 100%")
+        return PartOfCard(digits / scale)
+    count = digits * 1024 ** ("kmgt".index(unit.lower() or "m") + 1) // scale
+    if not MIB <= count <= LARGEST_SIZE:
+        raise UsageError(f"{quoted(text)} is outside 1Mi to 1024Ti: use a size like {SIZE_FORMS}")
+    return Bytes(count)
+
+
+def parse_cores(text: str) -> int:
+    match = _CORES.fullmatch(text.strip())
+    if not match or int(match[1]) > 100:
+        raise UsageError(f"{quoted(text)} is not a share: use {CORES_FORMS}")
+    return int(match[1])
+
+
+def format_size(count: int) -> str:
+    """Rounds down, so that a figure given as free can be asked for."""
+    unit, name = (GIB, "GiB") if count >= GIB else (MIB, "MiB")
+    return f"{count * 100 // unit / 100:.2f}".rstrip("0").rstrip(".") + f" {name}"

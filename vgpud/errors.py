@@ -1,0 +1,23 @@
+"""Failures that a user can act on. The message is one line: the subject, the cause, the fix."""
+
+
+class VgpudError(Exception):
+    exit_status = 1
+
+
+class UsageError(VgpudError):
+    """A flag, a variable, a config file or a request is wrong."""
+
+    exit_status = 2
+
+
+class AdmissionError(VgpudError):
+    """The request is well formed, but the node can't grant it now."""
+
+
+class DriverError(VgpudError):
+    """NVML is absent, failing or hung."""
+
+
+class DaemonUnavailableError(VgpudError):
+    """No daemon answers on the admin socket."""

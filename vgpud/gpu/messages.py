@@ -1,0 +1,32 @@
+"""What the daemon and its NVML child say to each other, a line of JSON each."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from vgpud.core.share import Card
+
+
+class Ask(Struct, frozen=True):
+    processes: bool
+    """A process list takes milliseconds under a driver-wide lock, so it is not asked each time."""
+
+
+class CardSample(Struct, frozen=True):
+    card: Card
+    fault: str | None = None
+    utilization: float | None = None
+    memory_used_bytes: int | None = None
+    process_bytes: dict[int, int] | None = None
+    """By pid, for those that NVML gives a figure for."""
+
+
+class Sample(Struct, frozen=True, tag=True):
+    began_ns: int
+    cards: tuple[CardSample, ...]
+    skipped: tuple[str, ...] = ()
+    """Why each card that can't be shared is left out."""
+
+
+class Failure(Struct, frozen=True, tag=True):
+    message: str

@@ -1,0 +1,127 @@
+"""The daemon's side of the NVML child: asks it, and replaces it when it hangs or dies."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+import msgspec
+from anyio.abc import Process, TaskStatus
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from vgpud.errors import DriverError
+from vgpud.gpu.messages import Ask, Failure, Sample
+
+log = logging.getLogger(__name__)
+
+# Opening a driver that is not in persistence mode takes seconds for each card.
+START_SECONDS = 60.0
+ANSWER_SECONDS = 3.0
+RETRY_SECONDS = 0.5
+BUSY_PERIOD_SECONDS = 0.1
+IDLE_PERIOD_SECONDS = 1.0
+PROCESS_PERIOD_SECONDS = 1.0
+_LONGEST_ANSWER = 16 << 20
+_ANSWERS: msgspec.json.Decoder[Sample | Failure] = msgspec.json.Decoder(Sample | Failure)
+
+
+class _Child:
+    def __init__(self, process: Process) -> None:
+        assert process.stdin
+        assert process.stdout
+        self._requests = process.stdin
+        self._answers = BufferedByteReceiveStream(process.stdout)
+        self._patience = START_SECONDS
+
+    async def ask(self, ask: Ask) -> Sample:
+        try:
+            with anyio.fail_after(self._patience):
+                # A child that could not start has said why, and gone.
+                with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, OSError):
+                    await self._requests.send(msgspec.json.encode(ask) + b"\n")
+                answer = _ANSWERS.decode(await self._answers.receive_until(b"\n", _LONGEST_ANSWER))
+        except TimeoutError:
+            raise DriverError(f"NVML gave no answer in {self._patience:g} s") from None
+        except (anyio.IncompleteRead, anyio.DelimiterNotFound, msgspec.DecodeError):
+            raise DriverError("the process that calls NVML crashed") from None
+        if isinstance(answer, Failure):
+            raise DriverError(answer.message)
+        self._patience = ANSWER_SECONDS
+        return answer
+
+
+@asynccontextmanager
+async def _child(environment: Mapping[str, str]) -> AsyncIterator[_Child]:
+    command = [sys.executable, "-P", "-m", "vgpud.gpu.probe"]
+    try:
+        # Its own session, so that Ctrl-C reaches only the daemon.
+        process = await anyio.open_process(
+            command, env=environment, stderr=None, start_new_session=True
+        )
+    except OSError as error:
+        raise DriverError(f"can't start a process to call NVML: {error.strerror}") from None
+    try:
+        yield _Child(process)
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        # One that is stuck in the kernel may never die, and must not take us with it.
+        with anyio.move_on_after(1, shield=True):
+            await process.wait()
+            await process.aclose()
+
+
+class Monitor:
+    """Holds the latest sample, so that nothing else ever waits for NVML."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self._wanted = anyio.Event()
+        self.latest = Sample(0, ())
+        self.latest_with_processes = self.latest
+        self.problem: str | None = None
+
+    def hurry(self) -> None:
+        """Asks for the next sample soon. Without this they come once a second."""
+        self._wanted.set()
+
+    async def run(self, *, task_status: TaskStatus[None]) -> None:
+        """Raises DriverError if there is no first sample. Later failures are retried for ever."""
+        started = False
+        while True:
+            try:
+                async with _child(self._environment) as child:
+                    while True:
+                        await self._take_sample(child)
+                        if not started:
+                            task_status.started()
+                            started = True
+                        await self._rest()
+            except DriverError as error:
+                if not started:
+                    raise
+                if self.problem is None:
+                    log.error("%s; limits still hold, and NVML will be tried again", error)
+                self.problem = str(error)
+            await anyio.sleep(RETRY_SECONDS)
+
+    async def _take_sample(self, child: _Child) -> None:
+        age_ns = self.latest.began_ns - self.latest_with_processes.began_ns
+        processes = self._wanted.is_set() and age_ns >= PROCESS_PERIOD_SECONDS * 0.9e9
+        self._wanted = anyio.Event()
+        sample = await child.ask(Ask(processes))
+        for reason in set(sample.skipped) - set(self.latest.skipped):
+            log.warning("%s", reason)
+        if self.problem is not None:
+            log.info("NVML answers again")
+        self.latest, self.problem = sample, None
+        if processes:
+            self.latest_with_processes = sample
+
+    async def _rest(self) -> None:
+        await anyio.sleep(BUSY_PERIOD_SECONDS)
+        with anyio.move_on_after(IDLE_PERIOD_SECONDS - BUSY_PERIOD_SECONDS):
+            await self._wanted.wait()

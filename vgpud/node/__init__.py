@@ -1,0 +1,1 @@
+"""The sole owner of the node's state: admit, release, recover, tick."""

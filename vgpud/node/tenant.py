@@ -1,0 +1,223 @@
+"""One tenant while the daemon runs: its files, and what the last readings of them said."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from opentelemetry.trace import SpanContext
+
+from vgpud import procfs
+from vgpud.core.attribution import Activity, blend
+from vgpud.core.control import Observed, Terms
+from vgpud.core.hidden import hidden_bytes
+from vgpud.core.snapshot import TenantCardStatus, TenantStatus
+from vgpud.store.directories import TenantDirectory
+from vgpud.store.ledger import LedgerDamagedError, Process, Reading, Times, Totals
+from vgpud.store.records import Record
+
+log = logging.getLogger(__name__)
+
+# The kernel reports a closed file just before it drops the file's locks, so look a few times.
+LOOKS_AFTER_EVENT = 3
+# For a holder whose pid we can't see to take up its lease.
+GRACE_SECONDS = 10.0
+USE_SMOOTHING_SECONDS = 1.0
+# A long batch is reported all at once, but no honest one takes a minute.
+LONGEST_REPORT_NS = 60 * 10**9
+
+
+@dataclass
+class _Tracked:
+    process: Process
+    host_pid: int | None
+    unchanged_since_ns: list[int]
+    """For each card, since when the process has neither allocated nor freed."""
+    activities: Sequence[Activity] = ()
+
+    @property
+    def key(self) -> Hashable:
+        return self.process.slot, self.process.generation
+
+
+@dataclass
+class _Card:
+    totals: Totals = field(default_factory=Totals)
+    rate: float = 0.0
+    use: float = 0.0
+    unmetered_ns: float = 0.0
+
+
+class Tenant:
+    def __init__(
+        self, record: Record, directory: TenantDirectory, admission: SpanContext | None = None
+    ) -> None:
+        self.record = record
+        self.directory = directory
+        self.admission = admission
+        self._cards = [_Card() for _ in record.shares]
+        self._processes: dict[int, _Tracked] = {}
+        self._read_at_ns: int | None = None
+        self._problem: str | None = None
+        self._metered = True
+        self._in_use = False
+        self._looks_left = LOOKS_AFTER_EVENT
+        self._holder_pid: int | None = record.holder.pid or None
+
+    @property
+    def has_processes(self) -> bool:
+        return bool(self._processes)
+
+    def stir(self) -> None:
+        """One of its processes may have ended."""
+        self._looks_left = LOOKS_AFTER_EVENT
+
+    def has_ended(self) -> bool:
+        if self._looks_left or not self._in_use:
+            self._in_use = self.directory.is_in_use()
+            self._holder_pid = self._living_holder()
+        if self._in_use or self._holder_pid:
+            return False
+        age = time.time() - self.record.admitted_at
+        return bool(self.record.holder.pid) or not 0 <= age < GRACE_SECONDS
+
+    def _living_holder(self) -> int | None:
+        holder = self.record.holder
+        same_boot = holder.boot_id == procfs.boot_id()
+        alive = same_boot and procfs.start_ticks(holder.pid) == holder.start_ticks
+        return holder.pid if alive else None
+
+    def observe(self, now_ns: int, utilization: Mapping[str, float | None]) -> None:
+        if self._looks_left:
+            self._looks_left -= 1
+            self.directory.ledger.doubt_owners()
+        reading = self._read(now_ns)
+        elapsed_ns = now_ns - (self._read_at_ns or now_ns)
+        self._read_at_ns = now_ns
+        self._processes = {
+            process.slot: self._track(process, now_ns, elapsed_ns) for process in reading.processes
+        }
+        for share, card, totals in zip(
+            self.record.shares, self._cards, reading.totals, strict=True
+        ):
+            if elapsed_ns:
+                used_ns: float = _growth(card.totals.charged_ns, totals.charged_ns)
+                if not self._metered and self._processes:  # all that runs on its card is its own
+                    used_ns = elapsed_ns * (utilization.get(share.uuid) or 0)
+                    card.unmetered_ns += used_ns
+                gain = -math.expm1(-elapsed_ns / 1e9 / USE_SMOOTHING_SECONDS)
+                card.use = blend(card.use, used_ns / elapsed_ns, gain)
+            card.totals = totals
+
+    def _read(self, now_ns: int) -> Reading:
+        problem = None
+        try:
+            reading = self.directory.ledger.read(now_ns)
+            if reading.unknown_entry_points:
+                problem = "it uses CUDA calls that are newer than its shim; upgrade vgpud"
+        except (LedgerDamagedError, OSError) as error:
+            reading = Reading(tuple(card.totals for card in self._cards))
+            problem = f"its ledger is damaged ({error}); start the program again"
+        if problem and not self._problem:
+            log.error("%s is not enforced: %s", self.record.name, problem)
+        self._problem = problem
+        return reading
+
+    def _track(self, process: Process, now_ns: int, elapsed_ns: int) -> _Tracked:
+        tracked = self._processes.get(process.slot)
+        if tracked is None or tracked.process.generation != process.generation:
+            tracked = _Tracked(process, _host_pid(process), [now_ns] * len(self._cards))
+        before, tracked.process = tracked.process, process
+        tracked.activities = [
+            _activity(old, new, elapsed_ns)
+            for old, new in zip(before.times, process.times, strict=True)
+        ]
+        for card, holding in enumerate(process.holdings):
+            if holding != before.holdings[card] or not holding.settled:
+                # Read after the ledger was: an NVML sample that began since has seen the change.
+                tracked.unchanged_since_ns[card] = time.monotonic_ns()
+        return tracked
+
+    def observed(self, card: int) -> Observed:
+        processes = {each.key: each.activities[card] for each in self._processes.values()}
+        return Observed(self.record.shares[card], processes)
+
+    def correct_hidden(self, card: int, began_ns: int, nvml_bytes: Mapping[int, int]) -> None:
+        """NVML's figure and the ledger's can be compared only if nothing moved between them."""
+        for tracked in self._processes.values():
+            holding = tracked.process.holdings[card]
+            seen = nvml_bytes.get(tracked.host_pid) if tracked.host_pid else None
+            if seen and tracked.unchanged_since_ns[card] < began_ns:
+                count = hidden_bytes(
+                    seen,
+                    holding.held_bytes,
+                    holding.managed_bytes,
+                    self._hidden(tracked.process, card),
+                )
+                policy = self.directory.policy
+                policy.set_hidden(card, tracked.process.slot, holding.hidden_epoch, count)
+
+    def _hidden(self, process: Process, card: int) -> int:
+        holding = process.holdings[card]
+        corrected = self.directory.policy.hidden(card, process.slot, holding.hidden_epoch)
+        return holding.hidden_bytes if corrected is None else corrected
+
+    def apply(self, terms: Sequence[Terms], now_ns: int) -> None:
+        policy = self.directory.policy
+        for card, each in enumerate(terms):
+            self._cards[card].rate = each.rate
+            policy.set_terms(card, each.rate, each.fit, each.polite)
+            for slot, tracked in self._processes.items():
+                policy.set_own(card, slot, each.own[tracked.key])
+        self._metered = any(each.metered for each in terms)
+        policy.beat(now_ns, self._metered)
+
+    def status(self) -> TenantStatus:
+        pids = {self._holder_pid, *(each.host_pid for each in self._processes.values())}
+        return TenantStatus(
+            id=self.record.id,
+            name=self.record.name,
+            enforced=self._problem is None,
+            problem=self._problem,
+            pids=tuple(sorted(pid for pid in pids if pid)),
+            cards=tuple(map(self._card_status, range(len(self._cards)))),
+        )
+
+    def _card_status(self, index: int) -> TenantCardStatus:
+        share, card = self.record.shares[index], self._cards[index]
+        return TenantCardStatus(
+            uuid=share.uuid,
+            memory_limit_bytes=share.memory_bytes,
+            memory_used_bytes=sum(
+                each.process.holdings[index].held_bytes + self._hidden(each.process, index)
+                for each in self._processes.values()
+            ),
+            cores=share.cores,
+            max_cores=share.max_cores,
+            cores_allowed=round(100 * card.rate, 1),
+            cores_used=round(100 * min(card.use, 1), 1),
+            weight=share.weight,
+            priority=share.priority,
+            gpu_seconds=(card.totals.charged_ns + card.unmetered_ns) / 1e9,
+            throttled_seconds=card.totals.throttled_ns / 1e9,
+            refused_allocations=card.totals.refused_allocations,
+            estimated_batches=card.totals.estimated_batches,
+        )
+
+
+def _growth(old: int, new: int) -> int:
+    return new - old if 0 <= new - old <= LONGEST_REPORT_NS else 0
+
+
+def _activity(old: Times, new: Times, elapsed_ns: int) -> Activity:
+    if not elapsed_ns:
+        return Activity()
+    return Activity(*(_growth(a, b) / elapsed_ns for a, b in zip(old, new, strict=True)))
+
+
+def _host_pid(process: Process) -> int | None:
+    ours = process.pid_namespace == procfs.own_pid_namespace()
+    return process.pid if ours and procfs.start_ticks(process.pid) == process.start_ticks else None

@@ -1,0 +1,59 @@
+"""Where things are: the compiled parts of the package, and the daemon's directories."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+NATIVE = Path(__file__).resolve().parent / "_native"
+SHIM = NATIVE / "libvgpu.so"
+SIMULATOR_DRIVER = NATIVE / "sim"
+SIMULATOR_CONTROL = NATIVE / "libvgpusim.so"
+SAMPLE_LOAD = NATIVE / "vgpud-load"
+
+SYSTEM_RUN_DIR = Path("/run/vgpud")
+SYSTEM_STATE_DIR = Path("/var/lib/vgpud")
+SOCKET_NAME = "vgpud.sock"
+SIMULATOR_NAME = "simulator"
+
+
+def _xdg(variable: str) -> Path | None:
+    value = os.environ.get(variable, "")
+    return Path(value, "vgpud") if value.startswith("/") else None
+
+
+def default_run_dir() -> Path:
+    if os.geteuid() == 0:
+        return SYSTEM_RUN_DIR
+    return _xdg("XDG_RUNTIME_DIR") or default_state_dir() / "run"
+
+
+def default_state_dir() -> Path:
+    if os.geteuid() == 0:
+        return SYSTEM_STATE_DIR
+    return _xdg("XDG_STATE_HOME") or Path.home() / ".local/state/vgpud"
+
+
+def find_run_dir() -> Path:
+    """The user's own daemon if there is one, else the system's."""
+    own = default_run_dir()
+    for candidate in (own, SYSTEM_RUN_DIR):
+        if os.access(candidate / SOCKET_NAME, os.F_OK):
+            return candidate
+    return own
+
+
+@contextmanager
+def socket_address(run_dir: Path) -> Iterator[str]:
+    """An address for the admin socket that fits in 107 bytes, however deep the directory is."""
+    path = str(run_dir / SOCKET_NAME)
+    if len(os.fsencode(path)) <= 107:
+        yield path
+        return
+    directory = os.open(run_dir, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{directory}/{SOCKET_NAME}"
+    finally:
+        os.close(directory)

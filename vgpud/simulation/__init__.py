@@ -1,0 +1,1 @@
+"""Setting up the simulated driver in simulator/, and reading its truth."""

@@ -1,0 +1,53 @@
+"""Simulated hardware. The defaults are assumptions about real cards: only one may change them."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from vgpud.core.units import GIB, MIB
+
+MOST_CARDS = 16
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    cards: int = 1
+    memory_bytes: int = 16 * GIB
+    reserved_bytes: int = 0
+    """What the driver keeps for itself."""
+    multiprocessors: int = 80
+    driver_version: int = 595
+    cuda_version: int = 13050
+    context_bytes: int = 256 * MIB
+    context_ns: int = 20_000_000
+    slice_ns: int = 2_000_000
+    switch_ns: int = 40_000
+    launch_ns: int = 5_000
+    queue_depth: int = 1000
+    event_host_ns: int = 2_000
+    event_gpu_ns: int = 2_000
+    sample_ns: int = 166_666_667
+    process_list_ns: int = 4_500_000
+    instant: bool = False
+    """No work is queued and every event is complete at once."""
+
+    # Faults, which can also be switched on while programs run.
+    failing_events: bool = False
+    nvml_pid_offset: int = 0
+    """Added to the pids that NVML shows, as when it speaks of another pid namespace."""
+    nvml_hung: bool = False
+    lost_cards: int = 0
+    """A bit for each card that NVML reports as lost."""
+
+
+PROFILES = {
+    "default": Profile(),
+    "small": Profile(
+        memory_bytes=15360 * MIB,
+        reserved_bytes=443 * MIB,
+        multiprocessors=20,
+        context_bytes=107 * MIB,
+    ),
+    "large": Profile(memory_bytes=96 * GIB, multiprocessors=188, context_bytes=555 * MIB),
+    # For timing the shim's own code.
+    "free": Profile(context_ns=0, launch_ns=0, event_host_ns=0, process_list_ns=0, instant=True),
+}

@@ -1,0 +1,1 @@
+"""Tenants on disk: records, policies, ledgers and the installed shim."""

@@ -1,0 +1,68 @@
+"""Tenant directories, and word from the kernel when a process in one has ended."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from inotify_simple import INotify, flags
+
+from vgpud.core.share import Share
+from vgpud.store import locks
+from vgpud.store.files import make_directory, write_atomically
+from vgpud.store.ledger import LedgerFile
+from vgpud.store.policy import PolicyFile
+
+
+def _is_in_use(path: Path) -> bool:
+    return locks.file_is_held(path / "ledger") or locks.file_is_held(path / "lease")
+
+
+class TenantDirectory:
+    """Opens what is there and makes what is not, so admission and recovery are one path."""
+
+    def __init__(self, path: Path, shares: Sequence[Share]) -> None:
+        self.path = path
+        self.lease = path / "lease"
+        if not self.lease.exists():
+            write_atomically(self.lease, b"", 0o666)
+        self.policy = PolicyFile(path / "policy", shares)
+        self.ledger = LedgerFile(path / "ledger", len(shares))
+
+    def is_in_use(self) -> bool:
+        return _is_in_use(self.path)
+
+
+class Directories:
+    def __init__(self, run_dir: Path) -> None:
+        # Not listable: a tenant's random id is what keeps other users from its ledger.
+        self._root = make_directory(run_dir / "tenants", 0o711)
+        self._inotify = INotify(nonblocking=True)
+        self._watched: dict[int, str] = {}
+
+    def close(self) -> None:
+        self._inotify.close()
+
+    def open(self, tenant_id: str, shares: Sequence[Share]) -> TenantDirectory:
+        path = make_directory(self._root / tenant_id, 0o755)
+        self._watched[self._inotify.add_watch(path, flags.CLOSE_WRITE)] = tenant_id
+        return TenantDirectory(path, shares)
+
+    def remove(self, tenant_id: str) -> None:
+        # The kernel drops the watch with the directory.
+        shutil.rmtree(self._root / tenant_id, ignore_errors=True)
+        self._watched = {watch: id_ for watch, id_ in self._watched.items() if id_ != tenant_id}
+
+    def remove_unused(self, keep: Collection[str]) -> None:
+        """Clears what has no record. A directory that a process still uses keeps its limits."""
+        for path in self._root.iterdir():
+            if path.name not in keep and not _is_in_use(path):
+                self.remove(path.name)
+
+    def stirred(self) -> set[str]:
+        """The tenants in which a process ended since the last call; all, if events were lost."""
+        events = self._inotify.read(timeout=0)
+        if any(event.mask & flags.Q_OVERFLOW for event in events):
+            return set(self._watched.values())
+        return {self._watched[event.wd] for event in events if event.wd in self._watched}

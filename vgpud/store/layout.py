@@ -1,0 +1,125 @@
+"""The policy and the ledger, as shim/layout.h declares and explains them.
+
+ctypes stores a field with one write, which is what lets a shim read the policy with no lock.
+`struct.pack_into` would not do: it zeroes the bytes first.
+"""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_int64, c_uint8, c_uint32, c_uint64, sizeof
+
+POLICY_MAGIC = int.from_bytes(b"VGPUDPOL", "little")
+LEDGER_MAGIC = int.from_bytes(b"VGPUDLDG", "little")
+LAYOUT_VERSION = 1
+MAX_CARDS = 16
+MAX_SLOTS = 1024
+PPM = 1_000_000
+HIDDEN_KIB_BITS = 40
+
+
+class FileHeader(Structure):
+    _fields_ = (("magic", c_uint64), ("version", c_uint32), ("length", c_uint32))
+
+
+class PolicyCard(Structure):
+    _fields_ = (
+        ("uuid", c_uint8 * 16),
+        ("memory_limit_bytes", c_uint64),
+        ("ceiling_ppm", c_uint32),
+        ("rate_ppm", c_uint32),
+        ("fit_ppm", c_uint32),
+        ("polite", c_uint32),
+        ("spare", c_uint8 * 88),
+    )
+
+
+class PolicyProcess(Structure):
+    _fields_ = (("hidden", c_uint64), ("own_ppm", c_uint32), ("spare", c_uint8 * 4))
+
+
+class Policy(Structure):
+    """Followed by MAX_SLOTS of PolicyProcess for each card."""
+
+    _fields_ = (
+        ("header", FileHeader),
+        ("confirmed", c_uint32),
+        ("card_count", c_uint32),
+        ("metered", c_uint32),
+        ("padding", c_uint32),
+        ("heartbeat_ns", c_int64),
+        ("spare", c_uint8 * 88),
+        ("cards", PolicyCard * MAX_CARDS),
+    )
+
+
+class LedgerCard(Structure):
+    _fields_ = (
+        ("balance_ns", c_int64),
+        ("refilled_at_ns", c_int64),
+        ("resting", c_uint64),
+        ("charged_ns", c_uint64),
+        ("throttled_ns", c_uint64),
+        ("throttled_until_ns", c_int64),
+        ("estimated_batches", c_uint64),
+        ("spare_compute", c_uint8 * 72),
+        ("reservations", c_uint64),
+        ("refused_allocations", c_uint64),
+        ("last_refused_bytes", c_uint64),
+        ("context_bytes", c_uint64),
+        ("spare", c_uint8 * 96),
+    )
+
+
+class LedgerUsage(Structure):
+    _fields_ = (
+        ("held_bytes", c_uint64),
+        ("managed_bytes", c_uint64),
+        ("hidden", c_uint64),
+        ("changes_begun", c_uint64),
+        ("changes_ended", c_uint64),
+        ("spare_memory", c_uint8 * 24),
+        ("busy_ns", c_uint64),
+        ("clean_ns", c_uint64),
+        ("slept_ns", c_uint64),
+        ("waited", c_int64),
+        ("spare", c_uint8 * 32),
+    )
+
+
+class LedgerSlot(Structure):
+    _fields_ = (
+        ("generation", c_uint32),
+        ("pid", c_uint32),
+        ("pid_namespace", c_uint64),
+        ("start_ticks", c_uint64),
+        ("spare", c_uint8 * 40),
+        ("cards", LedgerUsage * MAX_CARDS),
+    )
+
+
+class Ledger(Structure):
+    """Followed by MAX_SLOTS of LedgerSlot."""
+
+    _fields_ = (
+        ("header", FileHeader),
+        ("slot_span", c_uint32),
+        ("unknown_entry_points", c_uint32),
+        ("spare", c_uint8 * 104),
+        ("cards", LedgerCard * MAX_CARDS),
+    )
+
+
+LEDGER_BYTES = sizeof(Ledger) + MAX_SLOTS * sizeof(LedgerSlot)
+
+
+def policy_bytes(card_count: int) -> int:
+    return sizeof(Policy) + card_count * MAX_SLOTS * sizeof(PolicyProcess)
+
+
+def split_hidden(word: int) -> tuple[int, int]:
+    """The epoch and the bytes."""
+    return word >> HIDDEN_KIB_BITS, (word & ((1 << HIDDEN_KIB_BITS) - 1)) << 10
+
+
+def join_hidden(epoch: int, count: int) -> int:
+    return epoch << HIDDEN_KIB_BITS | min((count + 1023) >> 10, (1 << HIDDEN_KIB_BITS) - 1)

@@ -1,0 +1,84 @@
+"""The file that the daemon writes and a tenant's shims read."""
+
+from __future__ import annotations
+
+import mmap
+import uuid
+from collections.abc import Sequence
+from ctypes import sizeof
+from pathlib import Path
+
+from vgpud.core.share import Share
+from vgpud.store import layout
+from vgpud.store.files import write_atomically
+
+
+def _ppm(fraction: float) -> int:
+    # To the shim 0 means "not set".
+    return min(layout.PPM, max(1, round(fraction * layout.PPM)))
+
+
+def _first_policy(shares: Sequence[Share]) -> layout.Policy:
+    length = layout.policy_bytes(len(shares))
+    header = layout.FileHeader(layout.POLICY_MAGIC, layout.LAYOUT_VERSION, length)
+    policy = layout.Policy(header=header, confirmed=1, card_count=len(shares), metered=1)
+    for card, share in zip(policy.cards, shares, strict=False):
+        card.uuid[:] = uuid.UUID(share.uuid[len("GPU-") :]).bytes
+        card.memory_limit_bytes = share.memory_bytes
+        card.ceiling_ppm = card.rate_ppm = _ppm(share.max_cores / 100)
+        card.fit_ppm = layout.PPM
+    return policy
+
+
+def _describes(content: bytes, wanted: layout.Policy) -> bool:
+    if len(content) != wanted.header.length:
+        return False
+    found = layout.Policy.from_buffer_copy(content)
+    return (bytes(found.header), found.confirmed, found.card_count) == (
+        bytes(wanted.header),
+        wanted.confirmed,
+        wanted.card_count,
+    ) and all(
+        bytes(a.uuid) == bytes(b.uuid) for a, b in zip(found.cards, wanted.cards, strict=True)
+    )
+
+
+class PolicyFile:
+    """Running processes have the file mapped, so a whole one is kept and changed in place."""
+
+    def __init__(self, path: Path, shares: Sequence[Share]) -> None:
+        first = _first_policy(shares)
+        if not (path.exists() and _describes(path.read_bytes(), first)):
+            # No holes: on a full tmpfs, touching one through a mapping is a SIGBUS.
+            write_atomically(path, bytes(first).ljust(first.header.length, b"\0"), 0o644)
+        with path.open("r+b") as file:
+            # Unmapped when the last view of it goes.
+            mapping = mmap.mmap(file.fileno(), first.header.length)
+        self._policy = layout.Policy.from_buffer(mapping)
+        rows = layout.PolicyProcess * layout.MAX_SLOTS * len(shares)
+        self._processes = rows.from_buffer(mapping, sizeof(layout.Policy))
+        for card, wanted in zip(self._policy.cards, first.cards, strict=True):
+            card.memory_limit_bytes = wanted.memory_limit_bytes
+            card.ceiling_ppm = wanted.ceiling_ppm
+
+    def set_terms(self, card: int, rate: float, fit: float, polite: bool) -> None:
+        fields = self._policy.cards[card]
+        fields.rate_ppm = _ppm(rate)
+        fields.fit_ppm = _ppm(fit)
+        fields.polite = polite
+
+    def set_own(self, card: int, slot: int, own: float) -> None:
+        self._processes[card][slot].own_ppm = _ppm(own)
+
+    def set_hidden(self, card: int, slot: int, epoch: int, count: int) -> None:
+        self._processes[card][slot].hidden = layout.join_hidden(epoch, count)
+
+    def hidden(self, card: int, slot: int, epoch: int) -> int | None:
+        """Our correction, if the shim still takes it."""
+        word = self._processes[card][slot].hidden
+        made_for, count = layout.split_hidden(word)
+        return count if word and made_for == epoch else None
+
+    def beat(self, now_ns: int, metered: bool) -> None:
+        self._policy.metered = metered
+        self._policy.heartbeat_ns = now_ns
