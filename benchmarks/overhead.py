@@ -51,7 +51,7 @@ class Case(NamedTuple):
 CASES = (
     Case("launch, no compute limit", "time launch 0 1", cores=100),
     Case("launch, limited but not throttled", "time launch 0 1"),
-    Case("the same in 2 threads", "time launch 0 2"),
+    Case("launch, the same in 2 threads", "time launch 0 2"),
     Case("allocate and free, 10 live blocks", "time allocate 10 1"),
     Case("allocate and free, 10,000 live blocks", "time allocate 10000 1"),
     Case("`cuMemGetInfo`", "time meminfo 10 1"),

@@ -21,7 +21,7 @@ WARNINGS = (
     *("-Werror", "-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Wformat=2"),
     *("-Wmissing-prototypes", "-Wstrict-prototypes", "-Wundef", "-Wvla"),
 )
-CODE = ("-O2", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector")
+CODE = ("-O2", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-fomit-frame-pointer")
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@
 
 #include "compute/bucket.h"
 
-// A pause longer than this, or than a tick of the coarse clock, may have been an unseen wait.
-#define STALE_NS MS
+// A batch that stays open for this long, twice the GPU time it aims at, holds an unseen wait.
+#define STALE_NS (4 * MS)
 // A thread can sit in a launch for as long as a kernel runs.
 #define LANE_PATIENCE_NS (100 * MS)
 
@@ -37,16 +37,14 @@ static void close_lane(struct lane *lane, bool stale, CUcontext current) {
     account_close(lane->context, &lane->batch);
 }
 
-static bool is_stale(const struct lane *lane) {
-    return read_clock(CLOCK_MONOTONIC_COARSE) >= lane->stale_at_ns;
-}
-
 static void close_early(struct lane *lane) {
-    if (PEEK(lane->open)) close_lane(lane, is_stale(lane), current_handle());
+    if (PEEK(lane->open)) close_lane(lane, lane_is_stale(lane), current_handle());
 }
 
 void meter_close_full(struct lane *lane) {
-    close_lane(lane, false, lane->stream > CU_STREAM_PER_THREAD ? current_handle() : lane->handle);
+    // A batch of one has no pause in it, however long its launch took.
+    bool stale = lane->batch.launches > 1 && lane_is_stale(lane);
+    close_lane(lane, stale, lane->stream > CU_STREAM_PER_THREAD ? current_handle() : lane->handle);
 }
 
 // No driver call is safe this late in a thread's life, so whoever comes next closes its batches.
@@ -125,6 +123,7 @@ static void open_batch(struct lane *lane, CUstream stream, CUgraphExec graph, CU
     lock_take(&lane->lock);
     lane->batch = batch;
     lane->tainted = false;
+    lane->stale_at_ns = read_clock(CLOCK_MONOTONIC_COARSE) + lane->stale_after_ns;
     lane->handle = context->handle;
     lane->life = context->account.life;
     lane->open = true; // before we look at `captures`: a capture that begins later sees it
@@ -143,7 +142,7 @@ struct lane *meter_enter_slowly(CUstream stream, CUgraphExec graph) {
 
     lock_take(&lane->lock);
     bool known = PEEK(lane->open) && uses(lane, stream);
-    bool stale = PEEK(lane->open) && is_stale(lane);
+    bool stale = PEEK(lane->open) && lane_is_stale(lane);
     if (graph || stale || lane->life != context->account.life ||
         (!known && lane->batch.stream_count == BATCH_STREAMS))
         close_lane(lane, stale, current);
@@ -160,7 +159,6 @@ struct lane *meter_enter_slowly(CUstream stream, CUgraphExec graph) {
         }
     }
     lane->stream = stream;
-    lane->stale_at_ns = read_clock(CLOCK_MONOTONIC_COARSE) + lane->stale_after_ns;
     lane->launching = true;
     return lane;
 }

@@ -4,7 +4,7 @@
 // batch touches nothing that another thread writes. Everything dear happens between batches, in
 // account.c. The shim has no thread, so a batch ends only when the program calls in: with the
 // launch that fills it, before a call that waits for the GPU, or, after a pause that we did not
-// see, with the next launch.
+// see, with one of the next few launches.
 #pragma once
 
 #include "context.h"
@@ -35,14 +35,19 @@ extern THREAD_LOCAL struct lane *meter_lane;
 struct lane *meter_enter_slowly(CUstream stream, CUgraphExec graph);
 void meter_close_full(struct lane *lane);
 
+// Open for so long that the program must have paused, and the card with it.
+INLINE bool lane_is_stale(const struct lane *lane) {
+    return read_clock(CLOCK_MONOTONIC_COARSE) >= lane->stale_at_ns;
+}
+
 INLINE struct lane *meter_enter(CUstream stream) {
     struct lane *lane = meter_lane;
     if (LIKELY(lane && lock_try(&lane->lock))) {
-        int64_t now = read_clock(CLOCK_MONOTONIC_COARSE);
+        // Even the coarse clock costs as much as the rest, so it is read at every eighth launch.
         // A default stream belongs to whichever context is current.
-        if (LIKELY(lane->room && lane->stream == stream && now < lane->stale_at_ns &&
+        if (LIKELY(lane->room && lane->stream == stream &&
+                   (lane->room % 8 || !lane_is_stale(lane)) &&
                    (stream > CU_STREAM_PER_THREAD || current_handle() == lane->handle))) {
-            lane->stale_at_ns = now + lane->stale_after_ns;
             lane->launching = true;
             return lane;
         }

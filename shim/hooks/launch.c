@@ -1,6 +1,12 @@
 #include "compute/meter.h"
 #include "hooks/hook.h"
 
+#if __has_attribute(musttail)
+#define JUMP __attribute__((musttail))
+#else
+#define JUMP
+#endif
+
 // The wrapper itself is one test and a jump, which is all that a tenant with no compute limit pays.
 // The limited path is apart, so that the wrapper has no frame to set up.
 #define LAUNCH(name, enter, parameters, arguments)                                        \
@@ -12,8 +18,8 @@
     CUresult name parameters {                                                            \
         if (!tenant_is_metered() &&                                                       \
             atomic_load_explicit(&cuda_library.bound, memory_order_acquire) && cuda.name) \
-            return cuda.name arguments;                                                   \
-        return metered_##name arguments;                                                  \
+            JUMP return cuda.name arguments;                                              \
+        JUMP return metered_##name arguments;                                             \
     }
 
 #define KERNEL_ARGUMENTS \
