@@ -20,6 +20,8 @@ from typing import NamedTuple
 SMOOTHING = 0.3
 FIT_SMOOTHING = 0.1
 LEAST_FIT = 0.2
+# NVML reports the period that ended last, and a period is 1/6 s to 1 s.
+NVML_LAG_TICKS = 12
 # Below this the card is idle, and a ratio of two small figures is noise.
 LEAST_CLAIMS = 0.01
 # Makes a process that shows no sign of anything want nothing, not 0 / 0.
@@ -48,21 +50,24 @@ class Calibration(NamedTuple):
 
     recent_utilization: float = 0.0
     utilization: float = 0.0
-    claims: float = 0.0
+    claims: tuple[float, ...] = (0.0,)
+    """The last few means, newest first."""
 
     def toward(self, utilization: float | None, claims: float) -> Calibration:
         recent = blend(self.recent_utilization, 1.0 if utilization is None else utilization)
         return Calibration(
             recent,
             blend(self.utilization, recent, FIT_SMOOTHING),
-            blend(self.claims, claims, FIT_SMOOTHING),
+            (blend(self.claims[0], claims, FIT_SMOOTHING), *self.claims[:NVML_LAG_TICKS]),
         )
 
     @property
     def fit(self) -> float:
-        if self.claims < LEAST_CLAIMS:
+        # Work that NVML has yet to report must not pass for an overcharge, and be forgiven.
+        claims = min(self.claims)
+        if claims < LEAST_CLAIMS:
             return 1.0
-        return min(1.0, max(LEAST_FIT, self.utilization / self.claims))
+        return min(1.0, max(LEAST_FIT, self.utilization / claims))
 
 
 def blend(old: float, new: float, gain: float = SMOOTHING) -> float:

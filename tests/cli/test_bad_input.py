@@ -1,0 +1,84 @@
+import ctypes.util
+import socket
+
+import pytest
+
+from tests.support.commands import assert_one_line, vgpud
+from vgpud import paths
+from vgpud.sandbox import Sandbox, clean_environment
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("run --memory 4X true", ["--memory", "'4X'", "4Gi"]),
+        ("run --cores 0.3 true", ["--cores", "'0.3'", "30%"]),
+        ("run --cores 50 --max-cores 40 true", ["max-cores 40", "50 to 100"]),
+        ("run --weight heavy true", ["--weight", "'heavy'", "2.5"]),
+        ("run --weight -1 true", ["weight -1", "0.01"]),
+        ("run --priority urgent true", ["--priority", "'urgent'", "high, normal or low"]),
+        ("run --memroy 4Gi true", ["--memroy", "--memory SIZE"]),
+        ("run --cores 30", ["COMMAND"]),
+        ("run --name \x1b[2J true", ["\\x1b[2J", "printable"]),
+        ("serve --listen 9394", ["--listen", "'9394'", "HOST:PORT"]),
+        ("serve --config /no/such.toml", ["/no/such.toml", "No such file"]),
+        ("stats", ["'stats'", "demo, serve"]),
+    ],
+)
+def test_bad_usage_is_one_line_with_the_accepted_form(arguments, words):
+    assert_one_line(vgpud(*arguments.split()), 2, *words)
+
+
+@pytest.mark.parametrize("command", [["status"], ["run", "true"]])
+def test_no_daemon(tmp_path, command):
+    result = vgpud(*command, env=clean_environment() | {"VGPUD_RUN_DIR": str(tmp_path)})
+    assert_one_line(result, 1, tmp_path, "vgpud serve")
+
+
+def serve(run_dir, state_dir, *flags, env=None):
+    return vgpud(
+        "serve",
+        "--run-dir",
+        run_dir,
+        "--state-dir",
+        state_dir,
+        "--listen",
+        "127.0.0.1:0",
+        *flags,
+        env=env,
+    )
+
+
+@pytest.mark.skipif(ctypes.util.find_library("nvidia-ml"), reason="this machine has a driver")
+def test_no_driver(tmp_path):
+    assert_one_line(serve(tmp_path, tmp_path), 1, "no usable NVIDIA driver", "--simulate")
+    assert not (tmp_path / paths.SOCKET_NAME).exists()
+
+
+def test_a_driver_with_no_card(tmp_path, machine, environment):
+    machine.set(cards=0)
+    assert_one_line(serve(tmp_path, tmp_path, env=environment), 1, "finds no GPU")
+
+
+def test_without_simulate_the_daemon_uses_the_driver_that_the_loader_finds(environment):
+    with Sandbox(environment, simulate=False) as node:
+        status = node.client.status()
+        assert (len(status.cards), status.simulated) == (2, False)
+
+
+def test_a_busy_port(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        result = serve(tmp_path, tmp_path, "--simulate", "--listen", address)
+    assert_one_line(result, 1, address, "in use", "--listen")
+
+
+def test_a_second_daemon_on_either_directory_harms_nothing(node, tmp_path):
+    for directories in ((node.run_dir, tmp_path), (tmp_path, node.state_dir)):
+        assert_one_line(serve(*directories, "--simulate"), 1, node.daemon.pid, "already running")
+    assert vgpud("run", "true", env=node.environment).returncode == 0
+
+
+def test_a_directory_that_can_not_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    assert_one_line(serve(tmp_path / "file/run", tmp_path), 1, "Not a directory", "--run-dir")

@@ -1,0 +1,103 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import assert_one_line, vgpud
+from tools.native import ROOT
+from vgpud import config, paths
+from vgpud.config import Address
+from vgpud.errors import UsageError
+
+TEXT = (
+    '# café\nlisten = "0.0.0.0:1234"\nsimulate = true\n[simulator]\nprofile = "Small"\ncards = 2\n'
+)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_text(content, variables=None, **flags):
+        file = tmp_path / "vgpud.toml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return config.load(file, variables or {}, flags)
+
+    return from_text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(load, encoding, line_end):
+    loaded = load(TEXT.replace("\n", line_end).encode(encoding))
+    assert loaded == config.Config(
+        listen=Address("0.0.0.0", 1234), simulate=True, simulator=config.SimulatorConfig("small", 2)
+    )
+
+
+def test_flags_override_variables_which_override_the_file(load):
+    variables = {"VGPUD_LISTEN": "[::1]:2", "VGPUD_SIMULATE": "no", "VGPUD_SIMULATOR_CARDS": "3"}
+    loaded = load(TEXT, variables, listen=None)
+    assert (loaded.listen, loaded.simulate) == (Address("::1", 2), False)
+    assert loaded.simulator == config.SimulatorConfig("small", 3)
+    assert load(TEXT, variables, listen="localhost:3").listen == Address("localhost", 3)
+
+
+def test_a_relative_path_is_from_the_file_or_from_the_working_directory(load, tmp_path):
+    loaded = load('state_dir = "state"', run_dir="run")
+    assert (loaded.state_dir, loaded.run_dir) == (tmp_path / "state", Path.cwd() / "run")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("lisen = 1", r"'lisen' \(did you mean listen\?\)"),
+        ("[simulator]\ncard = 1", "did you mean simulator.cards"),
+        ("[unknown]", "unknown key 'unknown'"),
+        ("listen = 9394", "listen: 9394 .* HOST:PORT"),
+        ('listen = "a:70000"', "HOST:PORT"),
+        ('simulate = "maybe"', "true or false"),
+        ("simulator.cards = true", "1 to 16"),
+        ('log_level = "loud"', "debug, info, warning or error"),
+        ('run_dir = ""', "run_dir"),
+        ("version = 2", "version: 2"),
+        ("\nlisten: 1", "line 2.*'listen: 1'"),
+        ("a = " + "[" * 100_000, "not valid TOML"),
+        ("# café".encode("latin-1"), "line 1 is not UTF-8"),
+        ("#" * (2 << 20), "over 1 MiB"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_a_wrong_file_is_refused_with_the_cause(load, content, message):
+    with pytest.raises(UsageError, match=message):
+        load(content)
+
+
+def test_a_wrong_variable_is_named():
+    with pytest.raises(UsageError, match="VGPUD_SIMULATE: 'maybe'"):
+        config.load(None, {"VGPUD_SIMULATE": "maybe"}, {})
+
+
+def test_a_user_who_is_not_root_gets_xdg_directories(monkeypatch):
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    monkeypatch.setenv("XDG_RUNTIME_DIR", "/run/user/1000")
+    monkeypatch.setenv("HOME", "/home/u")
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    assert paths.default_run_dir() == Path("/run/user/1000/vgpud")
+    assert paths.default_state_dir() == Path("/home/u/.local/state/vgpud")
+
+
+def test_the_example_is_valid_and_it_and_the_manual_name_every_key(load):
+    example = (ROOT / "config.example.toml").read_text()
+    assert load(example) == config.Config()
+    manual = (ROOT / "docs/reference.md").read_text()
+    for key in config.KEYS:
+        assert re.search(rf"^(# )?{key.rpartition('.')[2]} = ", example, re.MULTILINE)
+        assert f"`{key}`" in manual
+
+
+def test_check_config(tmp_path):
+    file = tmp_path / "vgpud.toml"
+    file.write_text(TEXT)
+    result = vgpud("check-config", file)
+    assert (result.returncode, 'listen = "0.0.0.0:1234"' in result.stdout) == (0, True)
+    file.write_text("lisen = 1")
+    assert_one_line(vgpud("check-config", file), 2, file, "lisen")

@@ -1,0 +1,119 @@
+import itertools
+import os
+from contextlib import ExitStack, closing
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.program import Program
+from tests.support.tenants import StillTenant
+from tools import native
+from vgpud import paths
+from vgpud.sandbox import VGPUD, Sandbox, clean_environment
+from vgpud.simulation.machine import Machine
+from vgpud.simulation.profiles import Profile
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as cleanup:
+        yield cleanup
+
+
+@pytest.fixture
+def machine(tmp_path, stack):
+    """Two simulated cards."""
+    profile = Profile(cards=2, context_ns=0, process_list_ns=0)
+    return stack.enter_context(Machine.create(tmp_path / "machine", profile))
+
+
+@pytest.fixture
+def environment(machine):
+    base = clean_environment()
+    base.pop("CUDA_VISIBLE_DEVICES", None)
+    return machine.environment.applied_to(base)
+
+
+@pytest.fixture
+def start(environment, stack):
+    """Starts a program on the machine; with no shim, unless the variables bring one."""
+
+    def start_program(prefix=(), **variables):
+        variables = {name: str(value) for name, value in variables.items()}
+        return stack.enter_context(closing(Program(environment | variables, prefix)))
+
+    return start_program
+
+
+@pytest.fixture
+def standalone(start, tmp_path):
+    """Starts a program with the shim and no tenant directory."""
+    ours = {"LD_PRELOAD": paths.SHIM, "CUDA_DEVICE_MEMORY_SHARED_CACHE": tmp_path / "cache"}
+    return lambda **variables: start(**ours | variables)
+
+
+@pytest.fixture
+def tenant(tmp_path, machine, start, stack):
+    numbers = itertools.count()
+
+    def make(memory=1 << 30, max_cores=100, cards=(0,)):
+        made = StillTenant(
+            tmp_path / f"tenant{next(numbers)}", machine, start, memory, max_cores, cards
+        )
+        stack.callback(made.files.ledger.close)
+        return made
+
+    return make
+
+
+@pytest.fixture
+def node(stack):
+    """A real daemon on one simulated card."""
+    return stack.enter_context(Sandbox())
+
+
+@pytest.fixture
+def run(node, stack):
+    """Starts a program under `vgpud run` with these flags."""
+    return lambda *flags: stack.enter_context(
+        closing(Program(node.environment, [*VGPUD, "run", *flags, "--"]))
+    )
+
+
+@pytest.fixture(scope="session")
+def compiled(tmp_path_factory):
+    """Builds a program of tests/programs/, by default linked to the simulator's libcuda."""
+    directory = tmp_path_factory.mktemp("programs")
+    built = {}
+
+    def build(name, *extra, include="simulator"):
+        if name not in built:
+            target = native.Target(
+                name, (f"tests/programs/{name}.c",), include, ("-ldl", "-lpthread")
+            )
+            inputs = extra or [paths.SIMULATOR_DRIVER / "libcuda.so.1"]
+            built[name] = native.build(target, directory, extra=inputs)
+        return built[name]
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def needs():
+    """Skips a test that lacks something, except in CI, where nothing may be lacking."""
+
+    def check(present, what):
+        if not present:
+            (pytest.fail if os.environ.get("VGPUD_TEST_ALL") else pytest.skip)(f"needs {what}")
+        return present
+
+    return check

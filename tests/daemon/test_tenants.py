@@ -1,0 +1,187 @@
+"""The real daemon, with real programs under `vgpud run`."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from tests.support.commands import fetch, metrics, tenant_named
+from tests.support.driver import CONTEXT, GIB, MIB, MS, OK, OUT_OF_MEMORY
+from tests.support.program import eventually
+from vgpud import paths
+
+
+def card_of(node, name):
+    return tenant_named(node, name).cards[0]
+
+
+def load(node, flags, shape="--kernel-us 1000"):
+    command = [paths.SAMPLE_LOAD, "--seconds", "120", *shape.split()]
+    program = node.run(flags.split(), command, stdout=subprocess.PIPE)
+    assert program.stdout.readline()
+    return program
+
+
+def shares_of(node, *programs, seconds=4):
+    """By the simulator's truth, once the card has been at work for a second."""
+
+    def after(work_ns):
+        goal = node.machine.truth().cards[0].busy_ns + work_ns
+        eventually(lambda: node.machine.truth().cards[0].busy_ns >= goal)
+        return node.machine.truth()
+
+    first, last = after(1000 * MS), after(seconds * 1000 * MS)
+    return [last.cores_since(first, program.pid) for program in programs]
+
+
+def test_a_tenant_shows_from_admission_to_its_end_and_leaves_nothing(node, run):
+    program = run("--name", "trainer", "--memory", "2Gi", "--cores", "30")
+    assert eventually(lambda: tenant_named(node, "trainer")).pids == (program.pid,)
+    before_any_use = metrics(node, tenant="trainer")
+    assert before_any_use["vgpud_tenant_memory_limit_bytes"] == 2 * GIB
+    assert before_any_use["vgpud_tenant_memory_used_bytes"] == 0
+
+    program.opened().fill()
+    program.launch(MS, count=300)
+    program.sync()
+    eventually(lambda: card_of(node, "trainer").gpu_seconds > 0.15)
+    series = metrics(node, tenant="trainer", gpu_uuid=node.machine.truth().cards[0].uuid)
+    assert series["vgpud_tenant_memory_used_bytes"] == 2 * GIB
+    assert series["vgpud_tenant_refused_allocations_total"] == 1
+    assert series["vgpud_tenant_throttled_seconds_total"] > 0
+    assert series["vgpud_tenant_gpu_seconds_total"] < 0.45
+    assert series["vgpud_tenant_enforced"] == 1
+
+    program.kill()
+    eventually(lambda: not node.client.status().tenants)
+    assert metrics(node, tenant="trainer") == {}
+    assert [*(node.run_dir / "tenants").iterdir(), *(node.state_dir / "records").iterdir()] == []
+
+
+def test_contended_tenants_get_their_shares_and_status_says_so(node):
+    small, large = load(node, "--name small --cores 30"), load(node, "--name large --cores 70")
+    assert shares_of(node, small, large) == pytest.approx([30, 70], abs=6)
+    shown = [card_of(node, name).cores_used for name in ("small", "large")]
+    assert shown == pytest.approx([30, 70], abs=8)
+
+
+def test_idle_time_is_lent_up_to_the_ceiling(node, run):
+    run("--cores", "70").opened()
+    assert shares_of(node, load(node, "--cores 20 --max-cores 60"), seconds=2) == pytest.approx(
+        [60], abs=4
+    )
+
+
+def test_a_whole_card_is_accounted_by_nvml(node):
+    load(node, "--name all")
+    eventually(lambda: card_of(node, "all").cores_used > 90)
+    assert card_of(node, "all").gpu_seconds > 1
+
+
+def test_the_daemon_corrects_a_context_that_was_charged_by_estimate(node, run):
+    node.machine.set(context_bytes=600 * MIB, nvml_pid_offset=1_000_000)
+    program = run("--name", "t", "--memory", "2Gi").opened()
+    assert program.memory()[0] == 2 * GIB - 256 * MIB
+    node.machine.set(nvml_pid_offset=0)
+    eventually(lambda: card_of(node, "t").memory_used_bytes == 600 * MIB)
+    assert program.fill(8 * MIB) == 2 * GIB - 600 * MIB
+
+
+def test_limits_hold_with_the_daemon_killed_and_a_new_one_takes_the_tenant_up(node, run):
+    program, short_lived = (
+        run("--name", "t", "--memory", "2Gi").opened(),
+        run("--cores", "5").opened(),
+    )
+    busy = load(node, "--name busy --cores 30")
+    node.daemon.kill()
+    node.daemon.wait()
+    short_lived.kill()
+    assert program.fill() == 2 * GIB - CONTEXT
+    assert shares_of(node, busy, seconds=1)[0] < 45
+
+    node.start_daemon()
+    assert [each.name for each in node.client.status().tenants if each.name != "busy"] == ["t"]
+    assert (card_of(node, "t").memory_used_bytes, card_of(node, "t").refused_allocations) == (
+        2 * GIB,
+        1,
+    )
+    assert program.allocate(MIB) == OUT_OF_MEMORY
+    assert shares_of(node, busy, seconds=1) == pytest.approx([30], abs=4)
+
+
+def test_a_damaged_ledger_costs_only_its_own_tenant(node, run):
+    run("--name", "rogue", "--cores", "10").opened()
+    honest = run("--name", "honest", "--cores", "10").opened()
+    os.truncate(node.run_dir / "tenants" / tenant_named(node, "rogue").id / "ledger", 10)
+    eventually(lambda: not tenant_named(node, "rogue").enforced)
+    assert metrics(node, tenant="rogue")["vgpud_tenant_enforced"] == 0
+    assert honest.allocate(GIB) == OK
+    eventually(lambda: card_of(node, "honest").memory_used_bytes == GIB + CONTEXT)
+    assert node.log.read_text().count("rogue is not enforced") == 1
+
+
+def test_a_hung_nvml_is_shown_and_outlived(node, run):
+    assert fetch(node, "/readyz") == (200, "ok\n")
+    node.machine.set(nvml_hung=True)
+    eventually(lambda: fetch(node, "/readyz")[0] == 503)
+    assert fetch(node, "/healthz")[0] == 200
+    assert metrics(node, source="nvml") == {"vgpud_source_up": 0}
+    assert run("--cores", "10").call("cuInit", 0) == OK
+    node.machine.set(nvml_hung=False)
+    eventually(lambda: fetch(node, "/readyz")[0] == 200)
+    assert node.log.read_text().count("NVML gave no answer") == 1
+
+
+def test_a_lost_card_is_unhealthy_until_it_is_back(node):
+    node.machine.set(lost_cards=1)
+    eventually(lambda: not node.client.status().cards[0].healthy)
+    node.machine.set(lost_cards=0)
+    eventually(lambda: node.client.status().cards[0].healthy)
+
+
+def test_a_name_stays_text_in_metrics(node, run):
+    name = 'a"b\\c} 1 [red]{é'
+    run("--name", name, "--cores", "10").opened()
+    assert metrics(node, tenant=name)["vgpud_tenant_enforced"] == 1
+
+
+def test_tcp_only_reports_and_the_socket_is_for_owner_and_group(node):
+    assert fetch(node, "/v1/run", "POST")[0] == fetch(node, "/v1/status")[0] == 404
+    assert (node.run_dir / paths.SOCKET_NAME).stat().st_mode & 0o777 == 0o660
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b"{", 400),
+        (b'{"name": "t", "cores": 200}', 400),
+        (b'{"name": "t", "coers": 2}', 400),
+        (b'{"name": "\xff"}', 400),
+        (b" " * 100_000, 413),
+    ],
+    ids=["cut", "range", "key", "encoding", "size"],
+)
+def test_a_bad_request_is_refused(node, body, status):
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(str(node.run_dir / paths.SOCKET_NAME))
+        client.sendall(
+            b"POST /v1/run HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        assert client.recv(12) == b"HTTP/1.1 %d" % status
+    assert node.client.status().tenants == ()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_the_daemon_cleanly_and_no_tenant(node, run, ending):
+    program = run("--memory", "1Gi").opened()
+    with open(f"/proc/{node.daemon.pid}/task/{node.daemon.pid}/children") as children:  # noqa: PTH123
+        [child] = map(int, children.read().split())
+    node.daemon.send_signal(ending)
+    assert node.daemon.wait(20) == 0
+    assert not (node.run_dir / paths.SOCKET_NAME).exists()
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)
+    assert "Traceback" not in node.log.read_text()
+    assert program.fill() == GIB - CONTEXT

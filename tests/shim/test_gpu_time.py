@@ -1,0 +1,221 @@
+"""What the shim charges and allows, against the simulator's truth, with no daemon."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.driver import GLOBAL, MS, OK, OUT, RELAXED, THREAD_LOCAL, US, in_thread
+from tests.support.program import eventually
+from vgpud import paths
+
+
+def assert_charged_as_run(holder, machine):
+    ran = machine.truth().cards[0].busy_ns
+    assert ran > 0
+    # A busy test machine can hold up the thread between a launch and its events.
+    assert 0.98 * ran <= holder.totals().charged_ns <= 1.25 * ran
+
+
+@pytest.mark.parametrize("stream_form", ["", "_ptsz"])
+@pytest.mark.parametrize(
+    "form", ["cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel"]
+)
+def test_every_launch_form_is_charged(tenant, machine, form, stream_form):
+    holder = tenant(max_cores=99)
+    program = holder.start()
+    program.use_route("cuGetProcAddress_v2")
+    program.open()
+    assert program.launch(500 * US, count=200, form=form + stream_form) == OK
+    program.sync()
+    assert_charged_as_run(holder, machine)
+
+
+def graphs(gpu):
+    stream = gpu.stream()
+    short, long = gpu.capture(100 * US, 5, stream), gpu.capture(MS, 20, stream)
+    for _ in range(10):
+        gpu.must("cuGraphLaunch", short, stream)
+        gpu.must("cuGraphLaunch_ptsz", long, 0)
+
+
+def overlapping_streams(gpu):
+    streams = [gpu.stream() for _ in range(10)]
+    for _ in range(50):
+        for stream in streams:
+            gpu.launch(3 * MS, stream)
+
+
+def threads_on_one_stream(gpu):
+    import threading
+
+    def work():
+        gpu.must("cuCtxSetCurrent", gpu.context)
+        gpu.launch(300 * US, count=200)
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def pauses_after_syncs(gpu):
+    for wait in [
+        ("cuCtxSynchronize",),
+        ("cuStreamSynchronize", 0),
+        ("cuMemcpyDtoH_v2", 8, 8, 8),
+    ] * 4:
+        gpu.launch(500 * US, count=21)
+        gpu.must(*wait)
+        time.sleep(0.02)
+
+
+def streams_that_end_with_work_queued(gpu):
+    for _ in range(10):
+        stream = gpu.stream()
+        gpu.launch(500 * US, stream, count=21)
+        gpu.must("cuStreamDestroy_v2", stream)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        graphs,
+        overlapping_streams,
+        threads_on_one_stream,
+        pauses_after_syncs,
+        streams_that_end_with_work_queued,
+    ],
+)
+def test_the_charge_is_the_time_that_ran(tenant, machine, work):
+    holder = tenant(max_cores=99)
+    program = holder.start().opened()
+    program.do(work)
+    program.sync()
+    assert_charged_as_run(holder, machine)
+    assert holder.totals().estimated_batches == 0
+
+
+def test_a_pause_that_we_do_not_see_is_not_billed_and_hides_no_work(tenant, machine):
+    def bursts(gpu):
+        gpu.launch(10 * US, count=2000)
+        for _ in range(100):
+            gpu.launch(2 * MS, count=2)
+            time.sleep(0.02)
+        gpu.sync()
+
+    holder = tenant(max_cores=99)
+    holder.start().opened().do(bursts)
+    assert holder.totals().charged_ns == pytest.approx(machine.truth().cards[0].busy_ns, rel=0.35)
+
+
+@pytest.mark.parametrize(
+    ("cap", "shape"),
+    [
+        (10, "--kernel-us 20"),
+        (30, "--kernel-us 1000"),
+        (50, "--kernel-us 500 --kernels 10 --graph 1"),
+    ],
+)
+def test_a_cap_from_the_variables_holds(environment, machine, stack, tmp_path, cap, shape):
+    variables = {
+        "LD_PRELOAD": str(paths.SHIM),
+        "CUDA_DEVICE_SM_LIMIT": str(cap),
+        "CUDA_DEVICE_MEMORY_SHARED_CACHE": str(tmp_path / "cache"),
+    }
+    command = [paths.SAMPLE_LOAD, "--seconds", "100", *shape.split()]
+    load = stack.enter_context(
+        subprocess.Popen(command, env=environment | variables, stdout=subprocess.DEVNULL)
+    )
+    stack.callback(load.kill)
+
+    def truth_after(seconds):
+        eventually(lambda: machine.truth().of(load.pid).gpu_ns >= seconds * cap * 10 * MS)
+        return machine.truth()
+
+    first = truth_after(0.5)
+    assert truth_after(3.5).cores_since(first, load.pid) == pytest.approx(cap, abs=2)
+
+
+@pytest.mark.parametrize("mode", [GLOBAL, THREAD_LOCAL, RELAXED])
+def test_a_capture_is_undisturbed_and_costs_nothing(tenant, machine, mode):
+    def capture_among_other_work(gpu, mode):
+        stream, joined, other = gpu.stream(0), gpu.stream(), gpu.stream()
+        fork, join = gpu.must("cuEventCreate", OUT, 2), gpu.must("cuEventCreate", OUT, 2)
+
+        def other_work():
+            gpu.must("cuCtxSetCurrent", gpu.context)
+            return gpu.launch(20 * US, other, count=300)
+
+        for each in (0, stream, joined):
+            gpu.launch(20 * US, each, count=301)
+        gpu.must("cuStreamBeginCapture_v2", stream, mode)
+        assert gpu.launch(1000 * MS, stream, count=50) == OK
+        assert in_thread(other_work) == other_work() == gpu.launch(20 * US, joined) == OK
+        gpu.must("cuEventRecord", fork, stream)
+        gpu.must("cuStreamWaitEvent", joined, fork, 0)
+        assert gpu.launch(1000 * MS, joined, count=50) == OK
+        gpu.must("cuEventRecord", join, joined)
+        gpu.must("cuStreamWaitEvent", stream, join, 0)
+        graph = gpu.must("cuStreamEndCapture", stream, OUT)
+        gpu.sync()
+        return gpu.must("cuGraphGetNodes", graph, None, OUT)
+
+    holder = tenant(max_cores=50)
+    assert holder.start().opened().do(capture_among_other_work, mode) == 100
+    assert holder.totals().charged_ns < 200 * MS
+    assert holder.totals().estimated_batches == 0
+
+
+def test_failing_events_reach_the_ledger_and_not_the_program(tenant, machine):
+    machine.set(failing_events=True)
+    holder = tenant(max_cores=50)
+    program = holder.start().opened()
+    assert program.launch(2 * MS, count=50) == OK
+    program.sync()
+    assert (holder.totals().estimated_batches, holder.totals().charged_ns) == (50, 100 * MS)
+
+
+def test_a_launch_is_not_held_for_ever_behind_a_kernel_that_does_not_end(tenant):
+    program = tenant(max_cores=50).start().opened()
+    assert program.launch(3_000_000 * MS, program.stream()) == OK
+    assert program.launch(MS, program.stream(), count=100) == OK
+
+
+def test_a_context_may_end_with_a_batch_open(tenant):
+    holder = tenant(max_cores=50)
+    program = holder.start()
+    for _ in range(3):
+        assert program.opened().launch(20 * US, count=333) == OK
+        program.must("cuDevicePrimaryCtxReset_v2", 0)
+    assert holder.totals().estimated_batches == 0
+
+
+def test_a_whole_card_pays_for_no_events(tenant):
+    def calls_for_launches(gpu):
+        before = gpu.call("simThreadCalls")
+        gpu.launch(US, count=100)
+        gpu.sync()
+        return gpu.call("simThreadCalls") - before
+
+    holder = tenant()
+    program = holder.start().opened()
+    assert program.do(calls_for_launches) > 101
+    holder.files.policy.beat(time.monotonic_ns(), metered=False)
+    assert program.do(calls_for_launches) == 101
+
+
+def test_the_shim_starts_no_thread_sets_no_handler_and_keeps_no_descriptor(tenant, start):
+    def footprint(program):
+        program.opened().launch(MS, count=20)
+        program.fill()
+        status = Path(f"/proc/{program.pid}/status").read_text().splitlines()
+        lines = [
+            line for line in status if line.startswith(("Threads", "SigCgt", "SigIgn", "SigBlk"))
+        ]
+        return lines, len(os.listdir(f"/proc/{program.pid}/fd")), program.stderr  # noqa: PTH208
+
+    assert footprint(tenant(max_cores=30).start()) == footprint(start())

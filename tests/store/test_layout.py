@@ -1,0 +1,70 @@
+import ctypes
+import re
+import subprocess
+
+from tools import native
+from vgpud.store import layout
+
+STRUCTS = [
+    each for each in vars(layout).values()
+    if isinstance(each, type) and issubclass(each, ctypes.Structure) and each is not ctypes.Structure
+]  # fmt: skip
+
+
+def c_name(struct):
+    return "struct " + re.sub(r"(?<!^)(?=[A-Z])", "_", struct.__name__).lower()
+
+
+def claims():
+    for name in (
+        "POLICY_MAGIC",
+        "LEDGER_MAGIC",
+        "LAYOUT_VERSION",
+        "MAX_CARDS",
+        "MAX_SLOTS",
+        "PPM",
+        "HIDDEN_KIB_BITS",
+    ):
+        yield name, getattr(layout, name)
+    for struct in STRUCTS:
+        whole = layout.LEDGER_BYTES if struct is layout.Ledger else ctypes.sizeof(struct)
+        yield f"sizeof({c_name(struct)})", whole
+        for name, _ in struct._fields_:
+            field = getattr(struct, name)
+            yield f"offsetof({c_name(struct)}, {name})", field.offset
+            yield f"sizeof((({c_name(struct)} *)0)->{name})", field.size
+    yield "offsetof(struct ledger, slots)", ctypes.sizeof(layout.Ledger)
+    yield "offsetof(struct policy, processes)", ctypes.sizeof(layout.Policy)
+
+
+def test_c_and_python_agree_on_every_offset(tmp_path):
+    source = tmp_path / "check.c"
+    lines = [f'_Static_assert({claim} == {value}u, "{claim}");' for claim, value in claims()]
+    source.write_text("\n".join(['#include "layout.h"', *lines]))
+    assert len(lines) > 100
+    for machine in ("x86_64", "aarch64"):
+        command = [
+            *native.zig(machine),
+            *native.LANGUAGE,
+            "-Ishim",
+            "-c",
+            source,
+            "-o",
+            tmp_path / "o",
+        ]
+        result = subprocess.run(command, cwd=native.ROOT, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+
+
+def test_version_1_keeps_its_sizes():
+    """Running containers hold these for as long as they live."""
+    assert {each.__name__: ctypes.sizeof(each) for each in STRUCTS} == {
+        "FileHeader": 16,
+        "PolicyCard": 128,
+        "PolicyProcess": 16,
+        "Policy": 2176,
+        "LedgerCard": 256,
+        "LedgerUsage": 128,
+        "LedgerSlot": 2112,
+        "Ledger": 4224,
+    }

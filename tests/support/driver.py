@@ -1,0 +1,159 @@
+"""The driver as a test program sees it. This module runs inside that program."""
+
+import ctypes
+import marshal
+import os
+import pickle
+import re
+import sys
+import threading
+import time
+import traceback
+import types
+
+MIB, GIB = 1 << 20, 1 << 30
+US, MS = 1000, 1000_000
+CONTEXT = 256 * MIB
+OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 0, 1, 2, 3, 100
+INVALID_CONTEXT, NOT_FOUND, NOT_READY, NOT_PERMITTED = 201, 500, 600, 800
+GLOBAL, THREAD_LOCAL, RELAXED = 0, 1, 2
+OUT = "<out>"
+"""Stands for a pointer to 8 bytes, whose value is returned after the status."""
+
+_VERSIONS = {"_v3": 11040, "_v4": 12050}
+
+
+def in_thread(function):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+class Driver:
+    def __init__(self):
+        self.route = "dlsym"
+        self._functions = {}
+
+    def use_route(self, route):
+        self.route = route
+
+    def _look_up(self, name):
+        cuda = ctypes.CDLL("libcuda.so.1")
+        if name.startswith("nvml"):
+            return ctypes.CDLL("libnvidia-ml.so.1")[name]
+        if self.route == "dlsym":
+            return cuda[name]
+        # As the CUDA runtime does, find the lookup function through itself.
+        finder = cuda[self.route]
+        base, suffix, stream = re.fullmatch(r"(.*?)(_v\d)?(_pt..)?", name).groups()
+        own_version = 12000 if self.route.endswith("_v2") else 11030
+        for wanted, version, flags in (
+            ("cuGetProcAddress", own_version, 0),
+            (
+                base,
+                _VERSIONS.get(suffix, 12030 if base != "cuCtxCreate" else 3020),
+                2 * bool(stream),
+            ),
+        ):
+            found = ctypes.c_void_p()
+            assert (
+                finder(wanted.encode(), ctypes.byref(found), version, ctypes.c_uint64(flags), None)
+                == OK
+            )
+            finder = ctypes.CFUNCTYPE(ctypes.c_int)(found.value)
+        return finder
+
+    def call(self, name, *arguments):
+        """Gives the status, or a tuple of the status and each OUT."""
+        if name not in self._functions:
+            self._functions[name] = self._look_up(name)
+        outs, words = [], []
+        for argument in arguments:
+            if isinstance(argument, str):
+                outs.append(ctypes.c_uint64())
+                words.append(ctypes.byref(outs[-1]))
+            else:
+                words.append(ctypes.c_uint64(argument) if isinstance(argument, int) else argument)
+        status = self._functions[name](*words)
+        return (status, *(out.value for out in outs)) if outs else status
+
+    def must(self, name, *arguments):
+        """Gives the one OUT, or all of them."""
+        result = self.call(name, *arguments)
+        status, *outs = result if isinstance(result, tuple) else (result,)
+        assert status == OK, f"{name} gave {status}"
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+    def open(self, device=0):
+        self.must("cuInit", 0)
+        self.context = self.must("cuDevicePrimaryCtxRetain", OUT, device)
+        self.must("cuCtxSetCurrent", self.context)
+        module = self.must("cuModuleLoadData", OUT, b"image")
+        self.spin = self.must("cuModuleGetFunction", OUT, module, b"spin")
+        return self.context
+
+    def allocate(self, count):
+        return self.call("cuMemAlloc_v2", OUT, count)[0]
+
+    def fill(self, step=64 * MIB):
+        """Allocates until it is refused, and gives how much it got."""
+        held = 0
+        while (status := self.allocate(step)) == OK:
+            held += step
+        assert status == OUT_OF_MEMORY
+        return held
+
+    def memory(self):
+        """Free and total."""
+        return self.must("cuMemGetInfo_v2", OUT, OUT)
+
+    def stream(self, flags=1):
+        return self.must("cuStreamCreate", OUT, flags)
+
+    def launch(self, ns, stream=0, count=1, form="cuLaunchKernel"):
+        length = ctypes.c_uint64(ns)
+        parameters = (ctypes.c_void_p * 1)(ctypes.addressof(length))
+        if form.startswith("cuLaunchKernelEx"):
+            config = (ctypes.c_uint64 * 7)(1 << 32 | 1, 1 << 32 | 1, 1 << 32 | 1, 0, stream)
+            arguments = (config, self.spin, parameters, None)
+        else:
+            arguments = (self.spin, 1, 1, 1, 1, 1, 1, 0, stream, parameters, None)
+        for _ in range(count):
+            if status := self.call(form, *arguments):
+                return status
+        return OK
+
+    def sync(self):
+        self.must("cuCtxSynchronize")
+
+    def capture(self, ns, count, stream):
+        """Gives an executable graph of that many kernels."""
+        self.must("cuStreamBeginCapture_v2", stream, GLOBAL)
+        assert self.launch(ns, stream, count) == OK
+        graph = self.must("cuStreamEndCapture", stream, OUT)
+        return self.must("cuGraphInstantiateWithFlags", OUT, graph, 0)
+
+    def do(self, code, constants, *arguments):
+        names = {**globals(), **constants, "os": os, "time": time}
+        return types.FunctionType(marshal.loads(code), names)(self, *arguments)
+
+
+def serve():
+    driver = Driver()
+    while True:
+        try:
+            method, arguments, options = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        try:
+            answer = True, getattr(driver, method)(*arguments, **options)
+        except Exception:
+            answer = False, traceback.format_exc()
+        pickle.dump(answer, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    serve()
