@@ -51,3 +51,7 @@ static inline uint64_t saturating_mul(uint64_t a, uint64_t b) {
     uint64_t product;
     return __builtin_mul_overflow(a, b, &product) ? UINT64_MAX : product;
 }
+
+static inline uint64_t round_up(uint64_t bytes, uint64_t unit) {
+    return saturating_add(bytes, unit - 1) / unit * unit;
+}

@@ -17,6 +17,7 @@ typedef struct CUgraph *CUgraph;
 typedef struct CUgraphExec *CUgraphExec;
 typedef struct CUgraphNode *CUgraphNode;
 typedef struct CUarray *CUarray;
+typedef struct CUgreen *CUgreen;
 
 typedef struct {
     uint8_t bytes[16];
@@ -28,6 +29,13 @@ typedef struct {
     void *attributes;
     unsigned attribute_count;
 } CUlaunchConfig;
+
+typedef struct {
+    CUfunction function;
+    unsigned grid[3], block[3], shared_bytes;
+    CUstream stream;
+    void **arguments;
+} CUdeviceLaunch;
 
 enum {
     CUDA_SUCCESS = 0,
@@ -94,6 +102,18 @@ CUDA_API cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device);
 CUDA_API cuCtxCreate_v3(CUcontext *context, void *affinity, int count, unsigned flags,
                         CUdevice device);
 CUDA_API cuCtxCreate_v4(CUcontext *context, void *parameters, unsigned flags, CUdevice device);
+CUDA_API cuGLCtxCreate(CUcontext *context, unsigned flags, CUdevice device);
+CUDA_API cuGLCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device);
+CUDA_API cuVDPAUCtxCreate(CUcontext *context, unsigned flags, CUdevice device,
+                          unsigned video_device, void *lookup);
+CUDA_API cuVDPAUCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device,
+                             unsigned video_device, void *lookup);
+CUDA_API cuGreenCtxCreate(CUgreen *green, void *resources, CUdevice device, unsigned flags);
+CUDA_API cuGreenCtxDestroy(CUgreen green);
+CUDA_API cuCtxFromGreenCtx(CUcontext *context, CUgreen green);
+CUDA_API cuCtxAttach(CUcontext *context, unsigned flags);
+CUDA_API cuCtxDetach(CUcontext context);
+CUDA_API cuCtxSetLimit(int limit, size_t value);
 CUDA_API cuCtxDestroy(CUcontext context);
 CUDA_API cuCtxDestroy_v2(CUcontext context);
 CUDA_API cuCtxGetCurrent(CUcontext *context);
@@ -112,15 +132,6 @@ CUDA_API cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags);
 CUDA_API cuMemFree_v2(CUdeviceptr address);
 CUDA_API cuMemAllocHost_v2(void **address, size_t bytes);
 CUDA_API cuMemFreeHost(void *address);
-
-CUDA_API cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t bytes);
-CUDA_API cuMemcpy_ptds(CUdeviceptr to, CUdeviceptr from, size_t bytes);
-CUDA_API cuMemcpyHtoD_v2(CUdeviceptr to, const void *from, size_t bytes);
-CUDA_API cuMemcpyHtoD_v2_ptds(CUdeviceptr to, const void *from, size_t bytes);
-CUDA_API cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t bytes);
-CUDA_API cuMemcpyDtoH_v2_ptds(void *to, CUdeviceptr from, size_t bytes);
-CUDA_API cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t bytes, CUstream stream);
-CUDA_API cuMemcpyDtoHAsync_v2_ptsz(void *to, CUdeviceptr from, size_t bytes, CUstream stream);
 
 CUDA_API cuModuleLoadData(CUmodule *module, const void *image);
 CUDA_API cuModuleUnload(CUmodule module);
@@ -155,12 +166,25 @@ CUDA_API cuLaunchKernel(KERNEL_PARAMETERS, void **extra);
 CUDA_API cuLaunchKernel_ptsz(KERNEL_PARAMETERS, void **extra);
 CUDA_API cuLaunchCooperativeKernel(KERNEL_PARAMETERS);
 CUDA_API cuLaunchCooperativeKernel_ptsz(KERNEL_PARAMETERS);
+CUDA_API cuLaunchCooperativeKernelMultiDevice(CUdeviceLaunch *launches, unsigned count,
+                                              unsigned flags);
+CUDA_API cuLaunch(CUfunction function);
+CUDA_API cuLaunchGrid(CUfunction function, int width, int height);
+CUDA_API cuLaunchGridAsync(CUfunction function, int width, int height, CUstream stream);
 CUDA_API cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
                           void **extra);
 CUDA_API cuLaunchKernelEx_ptsz(const CUlaunchConfig *config, CUfunction function, void **arguments,
                                void **extra);
 
 CUDA_API cuStreamBeginCapture(CUstream stream);
+CUDA_API cuStreamBeginCaptureToCig(CUstream stream, void *parameters);
+CUDA_API cuStreamBeginCaptureToCig_ptsz(CUstream stream, void *parameters);
+CUDA_API cuStreamEndCaptureToCig(CUstream stream);
+CUDA_API cuStreamEndCaptureToCig_ptsz(CUstream stream);
+CUDA_API cuStreamBeginRecaptureToGraph(CUstream stream, int mode, CUgraph graph, void *callback,
+                                       void *data);
+CUDA_API cuStreamBeginRecaptureToGraph_ptsz(CUstream stream, int mode, CUgraph graph,
+                                            void *callback, void *data);
 CUDA_API cuStreamBeginCapture_ptsz(CUstream stream);
 CUDA_API cuStreamBeginCapture_v2(CUstream stream, int mode);
 CUDA_API cuStreamBeginCapture_v2_ptsz(CUstream stream, int mode);

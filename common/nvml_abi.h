@@ -55,6 +55,43 @@ typedef struct {
     unsigned sm, memory, encoder, decoder;
 } nvmlProcessSample;
 
+// An entry of RunningProcessDetailList; also of the _v3 lists of drivers 535.43 to 535.86.
+typedef struct {
+    nvmlProcess_v2 process;
+    uint64_t protected_bytes;
+} nvmlProcessDetail;
+
+typedef struct {
+    unsigned version, mode, count;
+    nvmlProcessDetail *entries;
+} nvmlProcessDetailList;
+
+typedef struct {
+    uint64_t timestamp_us;
+    unsigned pid, sm, memory, encoder, decoder, jpeg, optical_flow;
+} nvmlProcessUsage;
+
+typedef struct {
+    unsigned version, count;
+    uint64_t since_us;
+    nvmlProcessUsage *entries;
+} nvmlProcessUsageList;
+
+typedef struct {
+    uint64_t timestamp_us;
+    union {
+        unsigned percent;
+        uint64_t whole;
+    };
+} nvmlSample;
+
+enum {
+    NVML_MODE_COMPUTE = 0,
+    NVML_SAMPLES_GPU = 1,
+    NVML_SAMPLES_MEMORY = 2,
+    NVML_UNSIGNED_INT = 1
+};
+
 #define NVML_API EXPORT nvmlReturn
 
 NVML_API nvmlInit(void);
@@ -80,9 +117,19 @@ NVML_API nvmlDeviceGetMemoryInfo_v2(nvmlDevice device, nvmlMemory_v2 *memory);
 NVML_API nvmlDeviceGetUtilizationRates(nvmlDevice device, nvmlUtilization *utilization);
 NVML_API nvmlDeviceGetProcessUtilization(nvmlDevice device, nvmlProcessSample *samples,
                                          unsigned *count, uint64_t since_us);
-NVML_API nvmlDeviceGetComputeRunningProcesses(nvmlDevice device, unsigned *count,
-                                              nvmlProcess *processes);
-NVML_API nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice device, unsigned *count,
-                                                 nvmlProcess_v2 *processes);
-NVML_API nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice device, unsigned *count,
-                                                 nvmlProcess_v2 *processes);
+NVML_API nvmlDeviceGetProcessesUtilizationInfo(nvmlDevice device, nvmlProcessUsageList *list);
+NVML_API nvmlDeviceGetSamples(nvmlDevice device, int kind, uint64_t since_us, int *value_type,
+                              unsigned *count, nvmlSample *samples);
+NVML_API nvmlDeviceGetRunningProcessDetailList(nvmlDevice device, nvmlProcessDetailList *list);
+NVML_API nvmlDeviceGetAccountingPids(nvmlDevice device, unsigned *count, unsigned *pids);
+NVML_API nvmlDeviceGetAccountingStats(nvmlDevice device, unsigned pid, void *stats);
+NVML_API nvmlDeviceGetComputeMode(nvmlDevice device, int *mode);
+
+#define DECLARE_PROCESS_LISTS(name)                                                    \
+    NVML_API name(nvmlDevice device, unsigned *count, nvmlProcess *processes);         \
+    NVML_API name##_v2(nvmlDevice device, unsigned *count, nvmlProcess_v2 *processes); \
+    NVML_API name##_v3(nvmlDevice device, unsigned *count, nvmlProcess_v2 *processes)
+
+DECLARE_PROCESS_LISTS(nvmlDeviceGetComputeRunningProcesses);
+DECLARE_PROCESS_LISTS(nvmlDeviceGetGraphicsRunningProcesses);
+DECLARE_PROCESS_LISTS(nvmlDeviceGetMPSComputeRunningProcesses);

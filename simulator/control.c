@@ -97,7 +97,7 @@ char *sim_truth(struct engine *engine) {
     engine_lock(engine);
     engine_advance(engine);
     engine_reap(engine);
-    (void)fputs("{\"cards\":[", out);
+    (void)fprintf(out, "{\"driver_version\":%d,\"cards\":[", (int)machine->settings.driver_version);
     for (int i = 0; i < machine->settings.cards; i++) write_card(out, machine, i);
     (void)fputs("],\"processes\":[", out);
     for (int i = 0; i < machine->process_span; i++) write_process(out, machine, i);

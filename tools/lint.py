@@ -19,9 +19,10 @@ def _checks() -> Iterator[list[str]]:
     directories = ("common", "shim", "simulator", "benchmarks", "tests")
     files = [str(path) for name in directories for path in (native.ROOT / name).rglob("*.[ch]")]
     yield ["clang-format", "--dry-run", "--Werror", *files]
+    programs = [native.program_of_tests("*"), native.LOAD, native.CALLS]
     includes = {
         source: target.include
-        for target in (*native.LIBRARIES, native.LOAD, native.CALLS)
+        for target in (*native.LIBRARIES, *programs)
         for source in target.sources()
         if source.endswith(".c")
     }

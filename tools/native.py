@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -38,8 +38,8 @@ class Target:
 
 def _library(output: str, patterns: tuple[str, ...], include: str) -> Target:
     # -Bsymbolic, as in NVIDIA's libraries: a library's own calls and addresses never reach a
-    # preloaded function of the same name.
-    link = ("-shared", f"-Wl,-soname,{Path(output).name}", "-Wl,-Bsymbolic", "-ldl", "-lpthread")
+    # preloaded function of the same name. Lazy binding spares a program that never uses the GPU.
+    link = ("-shared", f"-Wl,-soname,{Path(output).name}", "-Wl,-Bsymbolic", "-Wl,-z,lazy")
     return Target(output, ("common/*.c", *patterns), include, link)
 
 
@@ -51,6 +51,23 @@ CONTROL = _library("libvgpusim.so", (_ENGINE, "simulator/control.c"), "simulator
 LOAD = Target("vgpud-load", ("simulator/workloads/load.c",), "simulator")
 CALLS = Target("calls", ("benchmarks/calls/*.c",), "simulator", ("-ldl", "-lpthread"))
 LIBRARIES = (SHIM, CUDA, NVML, CONTROL)
+
+
+def program_of_tests(name: str) -> Target:
+    return Target(name, (f"tests/programs/{name}.c",), "simulator", ("-ldl", "-lpthread"))
+
+
+def _old_drivers() -> list[Target]:
+    """The simulator again for each file of simulator/drivers/, less the functions that it lists."""
+    return [
+        replace(
+            target,
+            output=target.output.replace("sim/", f"sim-{path.stem}/"),
+            link=(*target.link, "-Wl,--undefined-version", f"-Wl,--version-script={path}"),
+        )
+        for path in sorted(ROOT.glob("simulator/drivers/*.map"))
+        for target in (CUDA, NVML)
+    ]
 
 
 def zig(machine: str = platform.machine(), libc: str = f"gnu.{GLIBC}") -> tuple[str, ...]:
@@ -75,7 +92,8 @@ def build(
 
 def build_all(directory: Path, compiler: Sequence[str] = zig()) -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda target: build(target, directory, compiler), LIBRARIES))
+        for targets in (LIBRARIES, _old_drivers()):
+            list(pool.map(lambda target: build(target, directory, compiler), targets))
     build(LOAD, directory, compiler, [directory / CUDA.output])
 
 

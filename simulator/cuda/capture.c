@@ -4,6 +4,7 @@
 #include "sim.h"
 
 static struct capture *captures; // those under way
+static atomic_int capture_count;
 static THREAD_LOCAL int thread_mode = CU_CAPTURE_MODE_GLOBAL;
 
 static CUresult ruin(struct capture *capture, CUresult error) {
@@ -49,13 +50,13 @@ CUresult check_context_not_capturing(CUcontext context) {
 
 CUresult capture_node(CUstream stream, uint64_t work_ns) {
     CHECK(!stream->capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-    stream->capture->graph->nodes++;
     stream->capture->graph->work_ns += work_ns;
-    return CUDA_SUCCESS;
+    return graph_add_node(stream->capture->graph, CU_NODE_KERNEL);
 }
 
 static void end(struct capture *capture) {
     capture->ended = true;
+    capture_count--;
     for (CUstream stream = capture->origin->of.context->streams; stream; stream = stream->next)
         if (stream->capture == capture) stream->capture = NULL;
     for (struct capture **link = &captures; *link; link = &(*link)->next) {
@@ -87,6 +88,7 @@ static CUresult begin(CUstream handle, CUgraph graph, int mode) {
                                      .graph = graph ? graph : &made->graph,
                                      .thread = &sim_calls,
                                      .mode = mode};
+    capture_count++;
     stream->capture = captures = &made->capture;
     return CUDA_SUCCESS;
 }
@@ -136,7 +138,7 @@ CUresult cuStreamIsCapturing(CUstream handle, int *status) {
     ENTER_UNLOCKED();
     VALID(status);
     *status = CU_CAPTURE_STATUS_NONE;
-    if (instant()) return CUDA_SUCCESS;
+    if (instant() && !capture_count) return CUDA_SUCCESS;
     LOCK_SCOPE(&sim.lock);
     CUstream stream;
     TRY(find_stream(handle, &stream));

@@ -33,6 +33,7 @@ static void tear_down(CUcontext context) {
     context->life++;
     for (CUstream stream = context->streams; stream; stream = stream->next) abandon_capture(stream);
     free_memory_of(context);
+    release_at_sync();
     give_memory(context->card, context->overhead_bytes);
     engine_lock(&sim.engine);
     engine_advance(&sim.engine);
@@ -43,7 +44,7 @@ static void tear_down(CUcontext context) {
 static CUresult bring_up(CUcontext context, CUdevice device) {
     context->device = device;
     context->card = sim.cards[device];
-    context->overhead_bytes = (uint64_t)sim.settings->context_bytes;
+    context->overhead_bytes = context->parent ? 0 : (uint64_t)sim.settings->context_bytes;
     context->streams = NULL;
     context->stamp_span = context->free_stamp_count = 0;
     TRY(take_memory(context->card, context->overhead_bytes));
@@ -62,8 +63,7 @@ static CUresult bring_up(CUcontext context, CUdevice device) {
     return result;
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
-    ENTER();
+static CUresult retain(CUcontext *context, CUdevice device) {
     VALID(context);
     TRY(check_device(device));
     if (!primaries[device]) primaries[device] = calloc(1, sizeof(struct CUctx));
@@ -76,12 +76,21 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
-    ENTER();
+static CUresult release(CUdevice device) {
     TRY(check_device(device));
     CHECK(primaries[device] && primaries[device]->retained, CUDA_ERROR_INVALID_CONTEXT);
     if (--primaries[device]->retained == 0) tear_down(primaries[device]);
     return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    ENTER();
+    return retain(context, device);
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
+    ENTER();
+    return release(device);
 }
 
 // The retain count stays.
@@ -138,13 +147,83 @@ CUresult cuCtxCreate_v4(CUcontext *context, void *parameters, unsigned flags, CU
 CUresult cuCtxDestroy_v2(CUcontext context) {
     ENTER();
     VALID(context);
-    CHECK(context->alive && !context->primary, CUDA_ERROR_INVALID_CONTEXT);
+    CHECK(context->alive && !context->primary && !context->parent, CUDA_ERROR_INVALID_CONTEXT);
     tear_down(context);
     if (stack.top == context) pop();
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxDestroy(CUcontext context) { return cuCtxDestroy_v2(context); }
+
+CUresult cuCtxAttach(CUcontext *context, unsigned flags) {
+    ENTER();
+    VALID(context && !flags);
+    TRY(current_context(context));
+    CHECK(!(*context)->primary && !(*context)->parent, CUDA_ERROR_INVALID_CONTEXT);
+    (*context)->retained++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxDetach(CUcontext context) {
+    ENTER();
+    CHECK(context && context == stack.top && context->alive && !context->primary &&
+              !context->parent,
+          CUDA_ERROR_INVALID_CONTEXT);
+    if (context->retained--) return CUDA_SUCCESS;
+    tear_down(context);
+    pop();
+    return CUDA_SUCCESS;
+}
+
+// It retains the primary context, which owns what is allocated under it, and has all of the card.
+CUresult cuGreenCtxCreate(CUgreen *green, void *resources, CUdevice device, unsigned flags) {
+    ENTER();
+    VALID(green && resources && flags == 1);
+    CUcontext parent;
+    TRY(retain(&parent, device));
+    CUcontext made = calloc(1, sizeof *made);
+    if (made) made->parent = parent;
+    CUresult result = made ? bring_up(made, device) : CUDA_ERROR_OUT_OF_MEMORY;
+    if (result != CUDA_SUCCESS) {
+        free(made);
+        release(device);
+        return result;
+    }
+    *green = (CUgreen)made;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxFromGreenCtx(CUcontext *context, CUgreen green) {
+    ENTER();
+    VALID(context && green && ((CUcontext)green)->alive);
+    *context = (CUcontext)green;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGreenCtxDestroy(CUgreen green) {
+    ENTER();
+    CUcontext context = (CUcontext)green;
+    VALID(context && context->alive);
+    tear_down(context);
+    return release(context->device);
+}
+
+CUresult grow_context(CUcontext context, uint64_t bytes) {
+    TRY(take_memory(context->card, bytes));
+    context->overhead_bytes += bytes;
+    return CUDA_SUCCESS;
+}
+
+// A stack's size is taken once for each thread that the card can hold, and never given back.
+CUresult cuCtxSetLimit(int limit, size_t value) {
+    enum { STACK = 0, LAST_LIMIT = 9, THREADS_PER_MULTIPROCESSOR = 2048 };
+    ENTER();
+    CUcontext context;
+    TRY(current_context(&context));
+    VALID(limit >= 0 && limit <= LAST_LIMIT);
+    uint64_t threads = (uint64_t)sim.settings->multiprocessors * THREADS_PER_MULTIPROCESSOR;
+    return grow_context(context, limit == STACK ? saturating_mul(value, threads) : 0);
+}
 
 CUresult cuCtxGetCurrent(CUcontext *context) {
     ENTER_UNLOCKED();
@@ -190,7 +269,9 @@ CUresult cuCtxSynchronize_v2(CUcontext context) {
     if (!context) TRY(current_context(&context));
     CHECK(context->alive, CUDA_ERROR_CONTEXT_IS_DESTROYED);
     TRY(check_context_not_capturing(context));
-    return drain_context(context);
+    TRY(drain_context(context));
+    release_at_sync();
+    return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSynchronize(void) { return cuCtxSynchronize_v2(NULL); }

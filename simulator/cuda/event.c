@@ -90,6 +90,7 @@ CUresult cuEventSynchronize(CUevent event) {
     ENTER_EVENT(event);
     TRY(check_may_ask(event));
     if (event->stream) wait_for(event->stream, event->position);
+    release_at_sync();
     return CUDA_SUCCESS;
 }
 

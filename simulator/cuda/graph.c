@@ -1,12 +1,76 @@
-// A graph runs as one kernel that lasts as long as all of its nodes.
+// A graph is a chain, and runs as one kernel that lasts as long as all of its nodes. Its allocation
+// nodes, all on one device, are backed from that device's pool for graphs, which only a trim
+// shrinks.
 #include <stdlib.h>
 
-#include "sim.h"
+#include "pool.h"
+
+struct CUgraphNode {
+    CUgraphNode next;
+    int type;
+    // Of an allocation:
+    CUdevice device;
+    CUdeviceptr address;
+    uint64_t bytes;
+    bool freed, passed_on;
+};
 
 struct CUgraphExec {
     struct child of;
-    uint64_t work_ns;
+    struct CUgraph graph;
+    uint64_t flags;
 };
+
+static CUpool graph_pools[MAX_CARDS];
+
+static CUresult graph_pool(CUdevice device, CUpool *pool) {
+    TRY(check_device(device));
+    if (!graph_pools[device]) graph_pools[device] = new_pool(sim.cards[device], UINT64_MAX);
+    *pool = graph_pools[device];
+    return *pool ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult graph_add_node(CUgraph graph, int type) {
+    CUgraphNode node = malloc(sizeof *node);
+    CHECK(node, CUDA_ERROR_OUT_OF_MEMORY);
+    *node = (struct CUgraphNode){.next = graph->nodes, .type = type};
+    graph->nodes = node;
+    return CUDA_SUCCESS;
+}
+
+// It takes the address of an earlier allocation of its size that the graph has freed.
+CUresult graph_allocate(CUgraph graph, CUdevice device, uint64_t bytes, CUdeviceptr *address,
+                        CUgraphNode *node) {
+    TRY(check_device(device));
+    CHECK(!graph->memory_bytes || graph->device == device, CUDA_ERROR_NOT_SUPPORTED);
+    CUgraphNode earlier = graph->nodes;
+    while (earlier && !(earlier->freed && !earlier->passed_on && earlier->bytes == bytes))
+        earlier = earlier->next;
+    TRY(graph_add_node(graph, CU_NODE_ALLOCATE));
+    CUgraphNode made = graph->nodes;
+    if (earlier) earlier->passed_on = true;
+    made->device = graph->device = device;
+    made->bytes = bytes;
+    made->address = *address = earlier ? earlier->address : new_address(bytes);
+    graph->memory_bytes += earlier ? 0 : bytes;
+    if (node) *node = made;
+    return CUDA_SUCCESS;
+}
+
+CUresult graph_free(CUgraph graph, CUdeviceptr address, CUgraphNode *node) {
+    CUgraphNode allocation = graph->nodes;
+    while (allocation && (allocation->address != address || allocation->freed))
+        allocation = allocation->next;
+    VALID(allocation && address);
+    TRY(graph_add_node(graph, CU_NODE_FREE));
+    allocation->freed = true;
+    if (node) *node = graph->nodes;
+    return CUDA_SUCCESS;
+}
+
+#define ENTER_GRAPH(graph) \
+    ENTER();               \
+    VALID((graph) && !(graph)->destroyed)
 
 CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
     ENTER();
@@ -16,31 +80,99 @@ CUresult cuGraphCreate(CUgraph *graph, unsigned flags) {
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {
-    ENTER();
-    VALID(graph && !graph->destroyed);
+    ENTER_GRAPH(graph);
     graph->destroyed = true;
     return CUDA_SUCCESS;
 }
 
-// Nodes can be counted, but have no handles.
+CUresult cuGraphAddMemAllocNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                                size_t count, CUallocNodeParameters *parameters) {
+    ENTER_GRAPH(graph);
+    VALID(node && (after || !count) && parameters && parameters->bytes);
+    VALID(parameters->properties.location.type == CU_LOCATION_DEVICE);
+    return graph_allocate(graph, parameters->properties.location.id, parameters->bytes,
+                          &parameters->address, node);
+}
+
+CUresult cuGraphAddMemFreeNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after,
+                               size_t count, CUdeviceptr address) {
+    ENTER_GRAPH(graph);
+    VALID(node && (after || !count));
+    return graph_free(graph, address, node);
+}
+
 CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
+    ENTER_GRAPH(graph);
+    VALID(count);
+    size_t room = nodes ? *count : SIZE_MAX;
+    *count = 0;
+    for (CUgraphNode node = graph->nodes; node && *count < room; node = node->next, ++*count)
+        if (nodes) nodes[*count] = node;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphNodeGetType(CUgraphNode node, int *type) {
     ENTER();
-    VALID(graph && !graph->destroyed && count);
-    for (size_t i = 0; nodes && i < *count; i++) nodes[i] = NULL;
-    *count = graph->nodes;
+    VALID(node && type);
+    *type = node->type;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphMemAllocNodeGetParams(CUgraphNode node, CUallocNodeParameters *parameters) {
+    ENTER();
+    VALID(node && node->type == CU_NODE_ALLOCATE && parameters);
+    *parameters = (CUallocNodeParameters){
+        .properties = {CU_ALLOCATION_PINNED, 0, {CU_LOCATION_DEVICE, node->device}},
+        .bytes = node->bytes,
+        .address = node->address,
+    };
     return CUDA_SUCCESS;
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uint64_t flags) {
-    ENTER();
+    ENTER_GRAPH(graph);
     CUcontext context;
     TRY(current_context(&context));
-    VALID(executable && graph && !graph->destroyed && flags < 16);
+    VALID(executable && flags < 16);
     CUgraphExec made = malloc(sizeof *made);
     CHECK(made, CUDA_ERROR_OUT_OF_MEMORY);
-    *made = (struct CUgraphExec){.of = child_of(context), .work_ns = graph->work_ns};
+    *made = (struct CUgraphExec){.of = child_of(context), .graph = *graph, .flags = flags};
     *executable = made;
     return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiate_v2(CUgraphExec *executable, CUgraph graph, CUgraphNode *error_node,
+                               char *log, size_t log_bytes) {
+    if (error_node) *error_node = NULL;
+    if (log && log_bytes) *log = '\0';
+    return cuGraphInstantiateWithFlags(executable, graph, 0);
+}
+
+CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, CUgraphNode *error_node,
+                            char *log, size_t log_bytes) {
+    return cuGraphInstantiate_v2(executable, graph, error_node, log, log_bytes);
+}
+
+static CUresult instantiate_and_upload(CUgraphExec *executable, CUgraph graph,
+                                       CUinstantiateParameters *parameters,
+                                       CUstream (*meaning)(CUstream)) {
+    VALID(parameters);
+    parameters->result = CU_INSTANTIATE_ERROR;
+    TRY(cuGraphInstantiateWithFlags(executable, graph, parameters->flags));
+    if (parameters->flags & CU_GRAPH_UPLOAD)
+        TRY(cuGraphUpload(*executable, meaning(parameters->upload_stream)));
+    parameters->result = 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithParams(CUgraphExec *executable, CUgraph graph,
+                                      CUinstantiateParameters *parameters) {
+    return instantiate_and_upload(executable, graph, parameters, legacy);
+}
+
+CUresult cuGraphInstantiateWithParams_ptsz(CUgraphExec *executable, CUgraph graph,
+                                           CUinstantiateParameters *parameters) {
+    return instantiate_and_upload(executable, graph, parameters, per_thread);
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
@@ -50,14 +182,69 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
+static bool outlives_graph(CUgraphNode node) {
+    return node->type == CU_NODE_ALLOCATE && !node->freed;
+}
+
+static CUresult run_with_memory(CUgraphExec executable, CUstream stream, bool launch) {
+    const struct CUgraph *graph = &executable->graph;
+    CHECK(!stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    TRY(check_legacy_use(stream));
+    CUpool pool;
+    TRY(graph_pool(graph->device, &pool));
+    for (CUgraphNode node = graph->nodes; node; node = node->next) {
+        if (!outlives_graph(node) || !is_pooled(node->address)) continue;
+        if (!launch) return CUDA_SUCCESS; // it is backed already
+        VALID(executable->flags & CU_GRAPH_AUTO_FREE);
+        TRY(free_pooled(node->address, stream));
+    }
+    TRY(pool_take(pool, graph->memory_bytes, stream, executable));
+    uint64_t transient = graph->memory_bytes;
+    for (CUgraphNode node = graph->nodes; node && launch; node = node->next) {
+        if (!outlives_graph(node)) continue;
+        TRY(track_pooled(pool, node->address, node->bytes));
+        transient -= node->bytes;
+    }
+    if (launch) TRY(submit_kernel(stream, graph->work_ns));
+    return pool_give(pool, transient, stream, executable);
+}
+
+static CUresult run(CUgraphExec executable, CUstream handle, bool launch) {
     ENTER();
     VALID(is_live(executable));
     CUstream stream;
     TRY(find_stream(handle, &stream));
-    return submit_kernel(stream, executable->work_ns);
+    if (executable->graph.memory_bytes) return run_with_memory(executable, stream, launch);
+    return launch ? submit_kernel(stream, executable->graph.work_ns) : CUDA_SUCCESS;
 }
 
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    return run(executable, stream, true);
+}
 CUresult cuGraphLaunch_ptsz(CUgraphExec executable, CUstream stream) {
-    return cuGraphLaunch(executable, per_thread(stream));
+    return run(executable, per_thread(stream), true);
+}
+CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
+    return run(executable, stream, false);
+}
+CUresult cuGraphUpload_ptsz(CUgraphExec executable, CUstream stream) {
+    return run(executable, per_thread(stream), false);
+}
+
+CUresult cuDeviceGetGraphMemAttribute(CUdevice device, int attribute, void *value) {
+    ENTER();
+    CUpool pool;
+    TRY(graph_pool(device, &pool));
+    VALID(value && (attribute == CU_GRAPH_MEMORY_USED || attribute == CU_GRAPH_MEMORY_RESERVED));
+    *(uint64_t *)value =
+        attribute == CU_GRAPH_MEMORY_USED ? pool->used_bytes : pool->reserved_bytes;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGraphMemTrim(CUdevice device) {
+    ENTER();
+    CUpool pool;
+    TRY(graph_pool(device, &pool));
+    pool_trim(pool, 0);
+    return CUDA_SUCCESS;
 }

@@ -41,6 +41,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     ENTER();
     VALID(function && name);
     CHECK(is_live(module), CUDA_ERROR_INVALID_HANDLE);
+    TRY(grow_context(module->of.context, (uint64_t)sim.settings->function_bytes));
     *function = strcmp(name, "spin") == 0 ? &module->spin : &module->other;
     return CUDA_SUCCESS;
 }
@@ -88,4 +89,25 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
 CUresult cuLaunchKernelEx_ptsz(const CUlaunchConfig *config, CUfunction function, void **arguments,
                                void **extra) {
     LAUNCH_CONFIG(per_thread(config->stream));
+}
+
+CUresult cuLaunchGridAsync(CUfunction function, int width, int height, CUstream stream) {
+    void **arguments = NULL;
+    LAUNCH(width > 0 && height > 0, stream);
+}
+
+CUresult cuLaunchGrid(CUfunction function, int width, int height) {
+    return cuLaunchGridAsync(function, width, height, NULL);
+}
+CUresult cuLaunch(CUfunction function) { return cuLaunchGrid(function, 1, 1); }
+
+CUresult cuLaunchCooperativeKernelMultiDevice(CUdeviceLaunch *launches, unsigned count,
+                                              unsigned flags) {
+    ENTER_UNLOCKED();
+    VALID(launches && count && flags < 4);
+    for (const CUdeviceLaunch *each = launches; each < launches + count; each++) {
+        VALID(each->stream > CU_STREAM_PER_THREAD);
+        TRY(launch(each->function, each->grid[0] && each->block[0], each->stream, each->arguments));
+    }
+    return CUDA_SUCCESS;
 }

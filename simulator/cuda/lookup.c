@@ -1,18 +1,24 @@
-// cuGetProcAddress. It works before cuInit, and every answer is the address of an export.
+// cuGetProcAddress. It works before cuInit, and every answer but one is the address of an export.
 #include <string.h>
 
+#include "copies_abi.h"
 #include "sim.h"
 
 #define NEWEST_VERSION 13050
 
 typedef void (*entry)(void);
 
+static CUresult allocate_in_future(CUdeviceptr *address, size_t bytes) {
+    return cuMemAlloc_v2(address, bytes);
+}
+
 // clang-format off
 #define FORM(name, since, suffix) {#name, since, (entry)name##suffix, (entry)name##suffix}
 #define PTSZ(name, since, suffix) {#name, since, (entry)name##suffix, (entry)name##suffix##_ptsz}
 #define PTDS(name, since, suffix) {#name, since, (entry)name##suffix, (entry)name##suffix##_ptds}
+#define BOTH(name) FORM(name, 2000, ), FORM(name, 3020, _v2)
 
-// A name's forms stand together, oldest first. A form with no function is one we don't simulate.
+// A name's forms come oldest first. A form with no function is one we don't simulate.
 static const struct form {
     const char *name;
     int since;
@@ -28,7 +34,7 @@ static const struct form {
     FORM(cuDeviceGetName, 2000, ),
     FORM(cuDeviceGetUuid, 9020, ), FORM(cuDeviceGetUuid, 11040, _v2),
     FORM(cuDeviceGetAttribute, 2000, ),
-    FORM(cuDeviceTotalMem, 3020, _v2),
+    BOTH(cuDeviceTotalMem),
     FORM(cuDevicePrimaryCtxRetain, 7000, ),
     FORM(cuDevicePrimaryCtxRelease, 7000, ), FORM(cuDevicePrimaryCtxRelease, 11000, _v2),
     FORM(cuDevicePrimaryCtxReset, 7000, ), FORM(cuDevicePrimaryCtxReset, 11000, _v2),
@@ -42,17 +48,38 @@ static const struct form {
     FORM(cuCtxPopCurrent, 4000, _v2),
     FORM(cuCtxGetDevice, 2000, ), {"cuCtxGetDevice", 13000, NULL, NULL},
     FORM(cuCtxSynchronize, 2000, ), FORM(cuCtxSynchronize, 13000, _v2),
-    FORM(cuMemGetInfo, 3020, _v2),
-    FORM(cuMemAlloc, 3020, _v2),
-    FORM(cuMemAllocPitch, 3020, _v2),
+    FORM(cuCtxAttach, 2000, ), FORM(cuCtxDetach, 2000, ), FORM(cuCtxSetLimit, 3010, ),
+    FORM(cuGreenCtxCreate, 12040, ), FORM(cuGreenCtxDestroy, 12040, ),
+    FORM(cuCtxFromGreenCtx, 12040, ),
+    BOTH(cuMemGetInfo), BOTH(cuMemAlloc), BOTH(cuMemAllocPitch),
     FORM(cuMemAllocManaged, 6000, ),
-    FORM(cuMemFree, 3020, _v2),
+    BOTH(cuMemFree),
     FORM(cuMemAllocHost, 3020, _v2),
     FORM(cuMemFreeHost, 2000, ),
-    PTDS(cuMemcpy, 4000, ),
-    PTDS(cuMemcpyHtoD, 3020, _v2),
-    PTDS(cuMemcpyDtoH, 3020, _v2),
-    PTSZ(cuMemcpyDtoHAsync, 3020, _v2),
+    BOTH(cuArrayCreate), BOTH(cuArray3DCreate), FORM(cuArrayDestroy, 2000, ),
+    FORM(cuMipmappedArrayCreate, 5000, ), FORM(cuMipmappedArrayDestroy, 5000, ),
+    FORM(cuMemCreate, 10020, ), FORM(cuMemRelease, 10020, ),
+    FORM(cuMemMap, 10020, ), FORM(cuMemUnmap, 10020, ), FORM(cuMemSetAccess, 10020, ),
+    FORM(cuMemAddressReserve, 10020, ), FORM(cuMemAddressFree, 10020, ),
+    FORM(cuMemGetAllocationGranularity, 10020, ), FORM(cuMemRetainAllocationHandle, 11000, ),
+    FORM(cuMemExportToShareableHandle, 10020, ), FORM(cuMemImportFromShareableHandle, 10020, ),
+    PTSZ(cuMemMapArrayAsync, 11010, ),
+    FORM(cuMulticastCreate, 12010, ), FORM(cuMulticastUnbind, 12010, ),
+    FORM(cuMulticastBindMem, 12010, ), FORM(cuMulticastBindMem, 13010, _v2),
+    FORM(cuMulticastBindAddr, 12010, ), FORM(cuMulticastBindAddr, 13010, _v2),
+    FORM(cuMemPoolCreate, 11020, ), FORM(cuMemPoolDestroy, 11020, ), FORM(cuMemPoolTrimTo, 11020, ),
+    FORM(cuMemPoolGetAttribute, 11020, ), FORM(cuMemPoolSetAttribute, 11020, ),
+    FORM(cuDeviceGetDefaultMemPool, 11020, ),
+    FORM(cuDeviceGetMemPool, 11020, ), FORM(cuDeviceSetMemPool, 11020, ),
+    FORM(cuMemGetDefaultMemPool, 13000, ), FORM(cuMemGetMemPool, 13000, ),
+    PTSZ(cuMemAllocAsync, 11020, ), PTSZ(cuMemAllocFromPoolAsync, 11020, ),
+    PTSZ(cuMemFreeAsync, 11020, ),
+    FORM(cuPointerGetAttribute, 4000, ),
+    PTDS(cuMemcpy, 4000, ), PTSZ(cuMemcpyAsync, 4000, ), FORM(cuMemcpy2D, 3020, _v2),
+    PTDS(cuMemcpyHtoD, 3020, _v2), PTSZ(cuMemcpyHtoDAsync, 3020, _v2),
+    PTDS(cuMemcpyDtoH, 3020, _v2), PTSZ(cuMemcpyDtoHAsync, 3020, _v2),
+    PTDS(cuMemcpyDtoD, 3020, _v2), PTSZ(cuMemcpyDtoDAsync, 3020, _v2),
+    PTDS(cuMemsetD8, 3020, _v2), PTSZ(cuMemsetD8Async, 3020, ),
     FORM(cuModuleLoadData, 2000, ),
     FORM(cuModuleUnload, 2000, ),
     FORM(cuModuleGetFunction, 2000, ),
@@ -81,7 +108,16 @@ static const struct form {
     FORM(cuGraphGetNodes, 10000, ),
     FORM(cuGraphInstantiateWithFlags, 11040, ),
     FORM(cuGraphExecDestroy, 10000, ),
-    PTSZ(cuGraphLaunch, 10000, ),
+    PTSZ(cuGraphLaunch, 10000, ), PTSZ(cuGraphUpload, 11010, ),
+    FORM(cuGraphInstantiate, 10000, ), FORM(cuGraphInstantiate, 11000, _v2),
+    PTSZ(cuGraphInstantiateWithParams, 12000, ),
+    FORM(cuGraphAddMemAllocNode, 11040, ), FORM(cuGraphAddMemFreeNode, 11040, ),
+    FORM(cuGraphNodeGetType, 10000, ), FORM(cuGraphMemAllocNodeGetParams, 11040, ),
+    FORM(cuDeviceGetGraphMemAttribute, 11040, ), FORM(cuDeviceGraphMemTrim, 11040, ),
+    FORM(cuLaunch, 2000, ), FORM(cuLaunchGrid, 2000, ), FORM(cuLaunchGridAsync, 2000, ),
+    FORM(cuLaunchCooperativeKernelMultiDevice, 9000, ),
+    // No real driver has this yet. It stands for the next version of a call that the shim limits.
+    {"cuMemAllocManaged", 14000, (entry)allocate_in_future, (entry)allocate_in_future},
 };
 // clang-format on
 

@@ -1,21 +1,29 @@
 // Linear memory. Addresses are only names: no bytes stand behind them.
+#include <limits.h>
 #include <stdlib.h>
 
 #include "map.h"
 #include "sim.h"
 
 enum { ALIGNMENT = 512 };
-enum { DEVICE_BLOCK, MANAGED_BLOCK };
+// Above any address of the host's, so that a copy can tell the two apart.
+#define FIRST_ADDRESS (UINT64_C(1) << 56)
 
 static struct map blocks;
-static CUdeviceptr next_address = UINT64_C(0x7000) << 32;
 static struct map_entry last_freed; // handed out again, as a real allocator would
 
-CUresult take_memory(int card, uint64_t bytes) {
+bool is_device_address(CUdeviceptr address) { return address >= FIRST_ADDRESS; }
+
+static bool try_take(int card, uint64_t bytes) {
     engine_lock(&sim.engine);
     bool taken = memory_take(&sim.engine, sim.process, card, bytes);
     engine_unlock(&sim.engine);
-    return taken ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+    return taken;
+}
+
+CUresult take_memory(int card, uint64_t bytes) {
+    notice_closed_exports();
+    return try_take(card, bytes) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
 void give_memory(int card, uint64_t bytes) {
@@ -24,34 +32,58 @@ void give_memory(int card, uint64_t bytes) {
     engine_unlock(&sim.engine);
 }
 
-static uint64_t aligned(uint64_t bytes) {
-    return saturating_add(bytes, ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-}
-
-static CUdeviceptr new_address(uint64_t bytes) {
-    CUdeviceptr address = last_freed.key;
-    if (address && bytes <= last_freed.bytes) {
-        last_freed.key = 0;
-        return address;
-    }
-    address = next_address;
-    next_address += aligned(bytes);
+CUdeviceptr new_address(uint64_t bytes) {
+    static CUdeviceptr next = FIRST_ADDRESS;
+    CUdeviceptr address = next;
+    next += round_up(MIN(bytes, UINT64_C(1) << 44), 2 * MIB);
     return address;
 }
 
-static CUresult allocate(CUdeviceptr *address, uint64_t bytes, uint64_t kind) {
+CUresult add_block(uint64_t key, uint64_t bytes, enum block_kind kind) {
     CUcontext context;
     TRY(current_context(&context));
-    VALID(address && bytes);
+    if (context->parent) context = context->parent;
     TRY(check_unsafe_call());
     TRY(take_memory(context->card, bytes));
-    struct map_entry *block = map_put(&blocks, new_address(bytes));
+    struct map_entry *block = map_put(&blocks, key);
     if (!block) {
         give_memory(context->card, bytes);
         return CUDA_ERROR_OUT_OF_MEMORY;
     }
-    *block = (struct map_entry){block->key, bytes, context, kind};
-    *address = block->key;
+    *block = (struct map_entry){key, bytes, context, kind};
+    return CUDA_SUCCESS;
+}
+
+bool has_block(uint64_t key, enum block_kind kind) {
+    const struct map_entry *block = map_find(&blocks, key);
+    return block && block->tag == kind;
+}
+
+CUresult free_block(uint64_t key, enum block_kind kind, CUstream stream) {
+    VALID(has_block(key, kind));
+    struct map_entry *block = map_find(&blocks, key);
+    struct map_entry freed = *block;
+    CUcontext context = freed.owner;
+    map_remove(&blocks, block);
+    if (stream) return free_in_order(context, freed.bytes, stream);
+    TRY(drain_context(context));
+    give_memory(context->card, freed.bytes);
+    if (kind == LINEAR_BLOCK && is_device_address(key)) last_freed = freed;
+    return CUDA_SUCCESS;
+}
+
+static CUresult allocate(CUdeviceptr *address, uint64_t bytes, bool narrow) {
+    static unsigned narrow_count;
+    CUcontext context;
+    TRY(current_context(&context));
+    VALID(address && bytes);
+    bool again = !narrow && last_freed.key && bytes <= last_freed.bytes;
+    CUdeviceptr key = again    ? last_freed.key
+                      : narrow ? (CUdeviceptr)++narrow_count * ALIGNMENT
+                               : new_address(bytes);
+    TRY(add_block(key, bytes, LINEAR_BLOCK));
+    if (again) last_freed.key = 0;
+    *address = key;
     return CUDA_SUCCESS;
 }
 
@@ -65,43 +97,43 @@ void free_memory_of(CUcontext context) { map_sweep(&blocks, free_if_owned, conte
 
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes) {
     ENTER();
-    return allocate(address, bytes, DEVICE_BLOCK);
+    return allocate(address, bytes, false);
 }
 
 // Resident at once: the worst that a neighbour can meet.
 CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags) {
     ENTER();
     VALID(flags == 1 || flags == 2);
-    return allocate(address, bytes, MANAGED_BLOCK);
+    return allocate(address, bytes, false);
+}
+
+static CUresult allocate_rows(CUdeviceptr *address, size_t *pitch, size_t width, size_t height,
+                              unsigned element_bytes, bool narrow) {
+    ENTER();
+    VALID(pitch && (element_bytes == 4 || element_bytes == 8 || element_bytes == 16));
+    TRY(allocate(address, saturating_mul(round_up(width, ALIGNMENT), height), narrow));
+    *pitch = round_up(width, ALIGNMENT);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height,
                             unsigned element_bytes) {
-    ENTER();
-    VALID(pitch && (element_bytes == 4 || element_bytes == 8 || element_bytes == 16));
-    TRY(allocate(address, saturating_mul(aligned(width), height), DEVICE_BLOCK));
-    *pitch = aligned(width);
-    return CUDA_SUCCESS;
+    return allocate_rows(address, pitch, width, height, element_bytes, false);
 }
 
 CUresult cuMemFree_v2(CUdeviceptr address) {
     ENTER();
     if (!address) return CUDA_SUCCESS;
     TRY(check_unsafe_call());
-    struct map_entry *block = map_find(&blocks, address);
-    VALID(block);
-    struct map_entry freed = *block;
-    map_remove(&blocks, block);
-    TRY(drain_context(freed.owner));
-    free_if_owned(&freed, freed.owner);
-    last_freed = freed;
-    return CUDA_SUCCESS;
+    return has_block(address, LINEAR_BLOCK) ? free_block(address, LINEAR_BLOCK, NULL)
+                                            : free_pooled(address, NULL);
 }
 
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
-    ENTER_UNLOCKED();
+    ENTER();
     CUcontext context;
     TRY(current_context(&context));
+    notice_closed_exports();
     engine_lock(&sim.engine);
     if (!instant()) engine_reap(&sim.engine);
     if (free_bytes) *free_bytes = card_free_bytes(sim.engine.machine, context->card);
@@ -124,5 +156,44 @@ CUresult cuMemAllocHost_v2(void **address, size_t bytes) {
 CUresult cuMemFreeHost(void *address) {
     ENTER_UNLOCKED();
     free(address);
+    return CUDA_SUCCESS;
+}
+
+// The first versions, with 32-bit sizes and addresses.
+
+CUresult cuMemAlloc(unsigned *address, unsigned bytes) {
+    ENTER();
+    CUdeviceptr wide;
+    TRY(allocate(address ? &wide : NULL, bytes, true));
+    *address = (unsigned)wide;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocPitch(unsigned *address, unsigned *pitch, unsigned width, unsigned height,
+                         unsigned element_bytes) {
+    CUdeviceptr wide;
+    size_t wide_pitch;
+    TRY(allocate_rows(address ? &wide : NULL, pitch ? &wide_pitch : NULL, width, height,
+                      element_bytes, true));
+    *address = (unsigned)wide;
+    *pitch = (unsigned)wide_pitch;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(unsigned address) { return cuMemFree_v2(address); }
+
+CUresult cuMemGetInfo(unsigned *free_bytes, unsigned *total_bytes) {
+    size_t wide_free, wide_total;
+    TRY(cuMemGetInfo_v2(&wide_free, &wide_total));
+    if (free_bytes) *free_bytes = (unsigned)MIN(wide_free, UINT_MAX);
+    if (total_bytes) *total_bytes = (unsigned)MIN(wide_total, UINT_MAX);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem(unsigned *bytes, CUdevice device) {
+    size_t wide;
+    TRY(cuDeviceTotalMem_v2(&wide, device));
+    VALID(bytes);
+    *bytes = (unsigned)MIN(wide, UINT_MAX);
     return CUDA_SUCCESS;
 }

@@ -6,11 +6,13 @@
 
 #include "engine/engine.h"
 #include "lock.h"
+#include "memory_abi.h"
 
 struct CUctx {
     _Atomic bool alive;
     bool primary;
-    int retained;
+    int retained;     // or, of a context that is not primary, attached
+    CUcontext parent; // of a green context: the primary one
     CUdevice device;
     int card, slot;           // in the machine
     uint64_t life;            // grows when the context is torn down, which ends all its objects
@@ -32,9 +34,9 @@ struct capture;
 
 struct CUstream {
     struct child of;
-    struct CUstream *next;
-    const void *thread; // set on a per-thread stream
-    bool blocking;      // orders itself with the legacy stream
+    struct CUstream *next, *older; // in its context, and in the process
+    const void *thread;            // set on a per-thread stream
+    bool blocking;                 // orders itself with the legacy stream
     int queue;
     uint64_t ordered_at; // this stream's tail when the legacy stream last waited for it
     uint64_t legacy_at;  // the legacy stream's tail when this stream last waited for it
@@ -43,8 +45,10 @@ struct CUstream {
 
 struct CUgraph {
     bool destroyed;
-    size_t nodes;
+    CUgraphNode nodes; // newest first
     uint64_t work_ns;
+    CUdevice device;
+    uint64_t memory_bytes;
 };
 
 struct capture {
@@ -106,11 +110,33 @@ CUresult check_device(CUdevice device);
 
 // context.c
 CUresult current_context(CUcontext *context);
+// Takes memory that no allocation call asked for.
+CUresult grow_context(CUcontext context, uint64_t bytes);
 
 // memory.c
 CUresult take_memory(int card, uint64_t bytes);
 void give_memory(int card, uint64_t bytes);
 void free_memory_of(CUcontext context);
+CUdeviceptr new_address(uint64_t bytes);
+bool is_device_address(CUdeviceptr address);
+// What dies with the current context. With a stream, a free takes its turn there.
+enum block_kind { LINEAR_BLOCK, ARRAY_BLOCK, MIPMAP_BLOCK };
+CUresult add_block(uint64_t key, uint64_t bytes, enum block_kind kind);
+bool has_block(uint64_t key, enum block_kind kind);
+CUresult free_block(uint64_t key, enum block_kind kind, CUstream stream);
+
+// pool.c
+CUresult free_pooled(CUdeviceptr address, CUstream stream);
+CUresult free_in_order(CUcontext context, uint64_t bytes, CUstream stream);
+void release_at_sync(void);
+
+// virtual.c
+CUresult locate(CUmemLocation location, int *card);
+void unmap_array(CUarray array);
+void notice_closed_exports(void);
+
+// graph.c
+CUresult graph_add_node(CUgraph graph, int type);
 
 // stream.c
 CUresult new_stream(CUcontext context, bool blocking, CUstream *stream);

@@ -2,6 +2,8 @@
 
 #include "sim.h"
 
+static CUstream all_streams;
+
 // A destroyed stream keeps its queue until that has drained. Then its handle is used again.
 static CUstream reusable_stream(CUcontext context) {
     for (CUstream stream = context->streams; stream; stream = stream->next)
@@ -20,6 +22,8 @@ CUresult new_stream(CUcontext context, bool blocking, CUstream *stream) {
         made->queue = queue;
         made->next = context->streams;
         context->streams = made;
+        made->older = all_streams;
+        all_streams = made;
     }
     made->of = child_of(context);
     made->blocking = blocking;
@@ -90,6 +94,7 @@ static CUresult finish(CUstream handle, bool wait) {
         else
             CHECK(has_reached(each, stream_tail(each)), CUDA_ERROR_NOT_READY);
     }
+    if (wait) release_at_sync();
     return CUDA_SUCCESS;
 }
 
@@ -97,3 +102,12 @@ CUresult cuStreamQuery(CUstream stream) { return finish(stream, false); }
 CUresult cuStreamQuery_ptsz(CUstream stream) { return finish(per_thread(stream), false); }
 CUresult cuStreamSynchronize(CUstream stream) { return finish(stream, true); }
 CUresult cuStreamSynchronize_ptsz(CUstream stream) { return finish(per_thread(stream), true); }
+
+// For tests: waits until the card has done all of this process's work, and changes nothing else.
+EXPORT CUresult simDrain(void);
+CUresult simDrain(void) {
+    ENTER();
+    for (CUstream stream = all_streams; stream; stream = stream->older)
+        wait_for(stream, stream_tail(stream));
+    return CUDA_SUCCESS;
+}

@@ -31,10 +31,11 @@ enum {
 // clang-format off
 #define SETTINGS(X) \
     X(cards) X(memory_bytes) X(reserved_bytes) X(multiprocessors) \
-    X(driver_version) X(cuda_version) X(context_bytes) X(context_ns) \
+    X(driver_version) X(cuda_version) X(context_bytes) X(context_ns) X(function_bytes) \
     X(slice_ns) X(switch_ns) X(launch_ns) X(queue_depth) X(event_host_ns) X(event_gpu_ns) \
     X(sample_ns) X(process_list_ns) X(instant) \
-    X(failing_events) X(nvml_pid_offset) X(nvml_hung) X(lost_cards)
+    X(failing_events) X(nvml_pid_offset) X(nvml_hides_memory) X(nvml_lacks_samples) \
+    X(nvml_hung) X(lost_cards)
 // clang-format on
 
 struct settings {
@@ -76,6 +77,7 @@ struct holding {
 
 struct process {
     int32_t pid, alive;
+    int32_t thread;  // that opened the driver
     uint64_t serial; // order of arrival
     struct holding cards[MAX_CARDS];
 };
@@ -89,6 +91,7 @@ struct card {
     int64_t clock_ns, switch_until_ns, slice_until_ns;
     int32_t running; // the context that has the engine, or had it last
     uint32_t last_pid;
+    _Atomic int32_t compute_mode;
     int64_t busy_ns, switching_ns;
     uint64_t used_bytes, peak_bytes;
     int64_t sampled_at_ns, sampled_busy_ns;
@@ -98,7 +101,10 @@ struct card {
 
 struct machine {
     uint64_t magic, length;
-    pthread_mutex_t mutex;
+    union {
+        pthread_mutex_t mutex;
+        uint8_t room[64]; // the same on every architecture, for emulated programs
+    };
     struct settings settings;
     int64_t reaped_at_ns;
     uint64_t arrivals;

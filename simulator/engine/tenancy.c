@@ -1,4 +1,5 @@
 // Processes, and the memory, contexts and queues that they hold until they free them or die.
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "engine.h"
@@ -25,8 +26,10 @@ int engine_join(struct engine *engine) {
     bool joined = record != NONE && lifeline_lock(fd, F_WRLCK, (size_t)record) && lifeline_keep(fd);
     close(fd);
     if (!joined) return NONE;
-    machine->processes[record] =
-        (struct process){.pid = getpid(), .alive = 1, .serial = ++machine->arrivals};
+    machine->processes[record] = (struct process){.pid = getpid(),
+                                                  .alive = 1,
+                                                  .thread = (int32_t)syscall(SYS_gettid),
+                                                  .serial = ++machine->arrivals};
     machine->process_span = MAX(machine->process_span, record + 1);
     return record;
 }

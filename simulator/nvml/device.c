@@ -72,7 +72,8 @@ static nvmlReturn give_text(const char *source, char *text, unsigned length) {
 nvmlReturn nvmlSystemGetDriverVersion(char *text, unsigned length) {
     ENTER();
     char version[32];
-    (void)snprintf(version, sizeof version, "%d.00", (int)engine.machine->settings.driver_version);
+    (void)snprintf(version, sizeof version, "%d.54.03",
+                   (int)engine.machine->settings.driver_version);
     return give_text(version, text, length);
 }
 

@@ -80,6 +80,7 @@ nvmlReturn nvmlDeviceGetProcessUtilization(nvmlDevice device, nvmlProcessSample 
                                            unsigned *count, uint64_t since_us) {
     ENTER_CARD(card, device);
     VALID(count);
+    CHECK(!engine.machine->settings.nvml_lacks_samples, NVML_ERROR_NOT_SUPPORTED);
     nvmlProcessSample found[SAMPLE_RING];
     unsigned found_count = summarize(&look()->cards[card], since_us, found);
     engine_unlock(&engine);
@@ -93,19 +94,57 @@ nvmlReturn nvmlDeviceGetProcessUtilization(nvmlDevice device, nvmlProcessSample 
     return NVML_SUCCESS;
 }
 
-static nvmlReturn list_processes(nvmlDevice device, unsigned *count, void *entries,
+nvmlReturn nvmlDeviceGetProcessesUtilizationInfo(nvmlDevice device, nvmlProcessUsageList *list) {
+    VALID(list);
+    CHECK(list->version == NVML_STRUCT_VERSION(nvmlProcessUsageList, 1),
+          NVML_ERROR_ARGUMENT_VERSION_MISMATCH);
+    nvmlProcessSample found[SAMPLE_RING];
+    nvmlReturn status = nvmlDeviceGetProcessUtilization(device, list->entries ? found : NULL,
+                                                        &list->count, list->since_us);
+    for (unsigned i = 0; status == NVML_SUCCESS && i < list->count; i++)
+        list->entries[i] = (nvmlProcessUsage){
+            .timestamp_us = found[i].timestamp_us, .pid = found[i].pid, .sm = found[i].sm};
+    return status;
+}
+
+// Only the latest sample of the card's utilization.
+nvmlReturn nvmlDeviceGetSamples(nvmlDevice device, int kind, uint64_t since_us, int *value_type,
+                                unsigned *count, nvmlSample *samples) {
+    nvmlUtilization latest;
+    nvmlReturn status = nvmlDeviceGetUtilizationRates(device, &latest);
+    CHECK(status == NVML_SUCCESS, status);
+    VALID(value_type && count && (!samples || *count));
+    CHECK(kind == NVML_SAMPLES_GPU, NVML_ERROR_NOT_SUPPORTED);
+    uint64_t now_us = (uint64_t)(read_clock(CLOCK_REALTIME) / US);
+    CHECK(now_us > since_us, NVML_ERROR_NOT_FOUND);
+    *value_type = NVML_UNSIGNED_INT;
+    *count = 1;
+    if (samples) *samples = (nvmlSample){.timestamp_us = now_us, .percent = latest.gpu};
+    return NVML_SUCCESS;
+}
+
+static nvmlProcessDetail describe(const struct machine *machine, const struct process *process,
+                                  int card) {
+    bool by_thread =
+        machine->settings.driver_version >= 535 && machine->settings.driver_version < 575;
+    uint64_t bytes = machine->settings.nvml_hides_memory ? 0 : process->cards[card].memory_bytes;
+    return (nvmlProcessDetail){
+        {shown_pid(by_thread ? process->thread : process->pid), bytes, UINT_MAX, UINT_MAX}, 0};
+}
+
+// No simulated process draws, or is a client of MPS.
+static nvmlReturn list_processes(nvmlDevice device, bool compute, unsigned *count, void *entries,
                                  size_t entry_bytes) {
     ENTER_CARD(card, device);
-    VALID(count && (entries || !*count));
+    VALID(count);
     if (engine.machine->settings.process_list_ns) nap(engine.machine->settings.process_list_ns);
     const struct machine *machine = look();
-    unsigned room = *count;
+    unsigned room = entries ? *count : 0;
     *count = 0;
-    for (int i = 0; i < machine->process_span; i++) {
+    for (int i = 0; i < machine->process_span && compute; i++) {
         const struct process *process = &machine->processes[i];
         if (!process->alive || !process->cards[card].memory_bytes) continue;
-        nvmlProcess_v2 entry = {shown_pid(process->pid), process->cards[card].memory_bytes,
-                                UINT_MAX, UINT_MAX};
+        nvmlProcessDetail entry = describe(machine, process, card);
         if (*count < room) memcpy((char *)entries + *count * entry_bytes, &entry, entry_bytes);
         ++*count;
     }
@@ -113,17 +152,32 @@ static nvmlReturn list_processes(nvmlDevice device, unsigned *count, void *entri
     return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
 
-nvmlReturn nvmlDeviceGetComputeRunningProcesses(nvmlDevice device, unsigned *count,
-                                                nvmlProcess *processes) {
-    return list_processes(device, count, processes, sizeof *processes);
+#define LISTS(name, compute)                                                              \
+    nvmlReturn name(nvmlDevice device, unsigned *count, nvmlProcess *processes) {         \
+        return list_processes(device, compute, count, processes, sizeof *processes);      \
+    }                                                                                     \
+    nvmlReturn name##_v2(nvmlDevice device, unsigned *count, nvmlProcess_v2 *processes) { \
+        return list_processes(device, compute, count, processes, sizeof *processes);      \
+    }                                                                                     \
+    nvmlReturn name##_v3(nvmlDevice device, unsigned *count, nvmlProcess_v2 *processes) { \
+        bool wide = engine.machine && engine.machine->settings.driver_version == 535;     \
+        return list_processes(device, compute, count, processes,                          \
+                              wide ? sizeof(nvmlProcessDetail) : sizeof *processes);      \
+    }
+
+LISTS(nvmlDeviceGetComputeRunningProcesses, true)
+LISTS(nvmlDeviceGetGraphicsRunningProcesses, false)
+LISTS(nvmlDeviceGetMPSComputeRunningProcesses, false)
+
+nvmlReturn nvmlDeviceGetRunningProcessDetailList(nvmlDevice device, nvmlProcessDetailList *list) {
+    VALID(list);
+    CHECK(list->version == NVML_STRUCT_VERSION(nvmlProcessDetailList, 1),
+          NVML_ERROR_ARGUMENT_VERSION_MISMATCH);
+    return list_processes(device, list->mode == NVML_MODE_COMPUTE, &list->count, list->entries,
+                          sizeof *list->entries);
 }
 
-nvmlReturn nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice device, unsigned *count,
-                                                   nvmlProcess_v2 *processes) {
-    return list_processes(device, count, processes, sizeof *processes);
-}
-
-nvmlReturn nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice device, unsigned *count,
-                                                   nvmlProcess_v2 *processes) {
-    return list_processes(device, count, processes, sizeof *processes);
+// Accounting is always on, and forgets a process when it ends.
+nvmlReturn nvmlDeviceGetAccountingPids(nvmlDevice device, unsigned *count, unsigned *pids) {
+    return list_processes(device, true, count, pids, sizeof *pids);
 }

@@ -33,6 +33,8 @@ CARD_SERIES: Sequence[Series[CardStatus]] = (
 SHARE_SERIES: Sequence[Series[TenantCardStatus]] = (
     ("tenant_memory_limit_bytes", "The memory limit.", lambda s: s.memory_limit_bytes),
     ("tenant_memory_used_bytes", "Memory held, contexts included.", lambda s: s.memory_used_bytes),
+    ("tenant_memory_overshoot_bytes", "Memory held past the limit, as code and stacks can be.",
+     lambda s: max(0, s.memory_used_bytes - s.memory_limit_bytes)),
     ("tenant_cores_guaranteed_ratio", "Time guaranteed.", lambda s: _ratio(s.cores)),
     ("tenant_cores_ceiling_ratio", "The most time it may have.", lambda s: _ratio(s.max_cores)),
     ("tenant_cores_allowed_ratio", "Time it may have now, loans included.",

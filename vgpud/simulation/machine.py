@@ -44,6 +44,7 @@ class ProcessTruth(Struct, frozen=True):
 class Truth(Struct, frozen=True):
     """What really happened, as the simulated hardware counted it."""
 
+    driver_version: int
     cards: tuple[CardTruth, ...]
     processes: tuple[ProcessTruth, ...]
 
@@ -131,7 +132,8 @@ class Machine:
     @property
     def environment(self) -> Environment:
         """What makes a process load the simulator, and find this machine."""
+        old = paths.NATIVE / f"sim-{self.truth().driver_version}"
         return Environment(
             assign={STATE_VARIABLE: str(self.path)},
-            prepend={"LD_LIBRARY_PATH": str(paths.SIMULATOR_DRIVER)},
+            prepend={"LD_LIBRARY_PATH": str(old if old.exists() else paths.SIMULATOR_DRIVER)},
         )

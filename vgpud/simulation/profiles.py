@@ -19,6 +19,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     cuda_version: int = 13050
     context_bytes: int = 256 * MIB
     context_ns: int = 20_000_000
+    function_bytes: int = 0
+    """What each cuModuleGetFunction takes, as lazy loading does."""
     slice_ns: int = 2_000_000
     switch_ns: int = 40_000
     launch_ns: int = 5_000
@@ -34,6 +36,9 @@ class Profile(Struct, frozen=True, kw_only=True):
     failing_events: bool = False
     nvml_pid_offset: int = 0
     """Added to the pids that NVML shows, as when it speaks of another pid namespace."""
+    nvml_hides_memory: bool = False
+    """Processes are listed with no memory, as drivers 535 to 560 do inside a container."""
+    nvml_lacks_samples: bool = False
     nvml_hung: bool = False
     lost_cards: int = 0
     """A bit for each card that NVML reports as lost."""
@@ -48,6 +53,9 @@ PROFILES = {
         context_bytes=107 * MIB,
     ),
     "large": Profile(memory_bytes=96 * GIB, multiprocessors=188, context_bytes=555 * MIB),
+    "driver-455": Profile(driver_version=455, cuda_version=11010, nvml_lacks_samples=True),
+    "driver-470": Profile(driver_version=470, cuda_version=11040),
+    "driver-535": Profile(driver_version=535, cuda_version=12020),
     # For timing the shim's own code.
     "free": Profile(context_ns=0, launch_ns=0, event_host_ns=0, process_list_ns=0, instant=True),
 }

@@ -77,12 +77,13 @@ class LedgerUsage(Structure):
         ("hidden", c_uint64),
         ("changes_begun", c_uint64),
         ("changes_ended", c_uint64),
-        ("spare_memory", c_uint8 * 24),
+        ("guessing", c_uint64),
+        ("spare_memory", c_uint8 * 16),
         ("busy_ns", c_uint64),
         ("clean_ns", c_uint64),
         ("slept_ns", c_uint64),
         ("waited", c_int64),
-        ("spare", c_uint8 * 32),
+        ("recent", c_uint64 * 4),
     )
 
 

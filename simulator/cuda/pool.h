@@ -1,0 +1,27 @@
+// Stream-ordered pools, as the graphs' memory uses them too.
+#pragma once
+
+#include "sim.h"
+
+struct CUpool {
+    struct CUpool *next;
+    int card; // NONE for host memory
+    bool is_default, destroyed;
+    uint64_t reserved_bytes, used_bytes, threshold_bytes;
+};
+
+CUpool new_pool(int card, uint64_t threshold_bytes);
+// Memory that `user` freed is its own to take again, whatever the stream.
+CUresult pool_take(CUpool pool, uint64_t bytes, CUstream stream, const void *user);
+// At once if `stream` is NULL.
+CUresult pool_give(CUpool pool, uint64_t bytes, CUstream stream, const void *user);
+void pool_trim(CUpool pool, uint64_t keep_bytes);
+
+// Makes the address one that the program can free.
+CUresult track_pooled(CUpool pool, CUdeviceptr address, uint64_t bytes);
+bool is_pooled(CUdeviceptr address);
+
+// graph.c
+CUresult graph_allocate(CUgraph graph, CUdevice device, uint64_t bytes, CUdeviceptr *address,
+                        CUgraphNode *node);
+CUresult graph_free(CUgraph graph, CUdeviceptr address, CUgraphNode *node);

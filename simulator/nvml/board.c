@@ -1,0 +1,77 @@
+// What monitors ask of a board, and the one setting that can be changed.
+#include <stdio.h>
+
+#include "sim.h"
+
+typedef struct {
+    char old_bus_id[16];
+    unsigned domain, bus, device, device_id, subsystem_id;
+    char bus_id[32];
+} nvmlPciInfo;
+
+NVML_API nvmlDeviceGetPciInfo_v3(nvmlDevice device, nvmlPciInfo *info);
+NVML_API nvmlDeviceGetTemperature(nvmlDevice device, int sensor, unsigned *celsius);
+NVML_API nvmlDeviceSetComputeMode(nvmlDevice device, int mode);
+
+nvmlReturn nvmlDeviceGetPciInfo_v3(nvmlDevice device, nvmlPciInfo *info) {
+    ENTER_CARD(card, device);
+    VALID(info);
+    *info = (nvmlPciInfo){.bus = (unsigned)card + 1};
+    (void)snprintf(info->old_bus_id, sizeof info->old_bus_id, "0000:%02X:00.0", info->bus & 0xff);
+    (void)snprintf(info->bus_id, sizeof info->bus_id, "00000000:%02X:00.0", info->bus);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn nvmlDeviceGetTemperature(nvmlDevice device, int sensor, unsigned *celsius) {
+    ENTER_CARD(card, device);
+    VALID(celsius && sensor == 0);
+    *celsius = 40;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn nvmlDeviceGetComputeMode(nvmlDevice device, int *mode) {
+    ENTER_CARD(card, device);
+    VALID(mode);
+    *mode = engine.machine->cards[card].compute_mode;
+    return NVML_SUCCESS;
+}
+
+// It is remembered, and has no effect.
+nvmlReturn nvmlDeviceSetComputeMode(nvmlDevice device, int mode) {
+    ENTER_CARD(card, device);
+    VALID(mode >= 0 && mode <= 3);
+    engine.machine->cards[card].compute_mode = mode;
+    return NVML_SUCCESS;
+}
+
+NVML_API nvmlDeviceGetAccountingBufferSize(nvmlDevice device, unsigned *count);
+nvmlReturn nvmlDeviceGetAccountingBufferSize(nvmlDevice device, unsigned *count) {
+    ENTER_CARD(card, device);
+    VALID(count);
+    *count = MAX_PROCESSES;
+    return NVML_SUCCESS;
+}
+
+// Monitors take a missing function for a broken driver, but expect that a card may lack a sensor.
+#define UNSUPPORTED(name)                \
+    NVML_API name(nvmlDevice device);    \
+    nvmlReturn name(nvmlDevice device) { \
+        ENTER_CARD(card, device);        \
+        return NVML_ERROR_NOT_SUPPORTED; \
+    }
+
+UNSUPPORTED(nvmlDeviceGetFanSpeed)
+UNSUPPORTED(nvmlDeviceGetPowerUsage)
+UNSUPPORTED(nvmlDeviceGetEnforcedPowerLimit)
+UNSUPPORTED(nvmlDeviceGetEncoderUtilization)
+UNSUPPORTED(nvmlDeviceGetDecoderUtilization)
+UNSUPPORTED(nvmlDeviceGetMigMode)
+UNSUPPORTED(nvmlDeviceGetPowerManagementLimit)
+UNSUPPORTED(nvmlDeviceGetPerformanceState)
+UNSUPPORTED(nvmlDeviceGetPersistenceMode)
+UNSUPPORTED(nvmlDeviceGetDisplayActive)
+UNSUPPORTED(nvmlDeviceGetTotalEccErrors)
+UNSUPPORTED(nvmlDeviceGetDriverModel)
+UNSUPPORTED(nvmlDeviceGetDriverModel_v2)
+UNSUPPORTED(nvmlDeviceGetClockInfo)
+UNSUPPORTED(nvmlDeviceGetMaxClockInfo)
