@@ -26,7 +26,7 @@ from vgpud import paths
 from vgpud.sandbox import VGPUD, Sandbox
 from vgpud.simulation.profiles import PROFILES, Profile
 
-BARE, ALONE, WITH_DAEMON = "bare driver", "vgpud", "vgpud with daemon"
+BARE, EMPTY, ALONE, WITH_DAEMON = "bare driver", "an empty library", "vgpud", "vgpud with daemon"
 FREE = PROFILES["free"]
 SLOW_CONTEXTS = msgspec.structs.replace(FREE, context_ns=20_000_000)
 SLOW_NVML = msgspec.structs.replace(SLOW_CONTEXTS, process_list_ns=Profile().process_list_ns)
@@ -48,6 +48,7 @@ class Case(NamedTuple):
         return f"trace {rest[0]} {rest[1]}" if mode == "time" and rest[2] == "1" else None
 
 
+PLAIN = Case("start of a program that never uses CUDA", f"plain {TRUE}")
 CASES = (
     Case("launch, no compute limit", "time launch 0 1", cores=100),
     Case("launch, limited but not throttled", "time launch 0 1"),
@@ -62,17 +63,19 @@ CASES = (
         profile=SLOW_CONTEXTS,
     ),
     Case("the same with a 4.5 ms NVML process list", "startup 16", profile=SLOW_NVML),
-    Case("start of a program that never uses CUDA", f"plain {TRUE}"),
+    PLAIN,
 )
 IDLE = Case("idle", "idle")
 
 
 class Bench:
     def __init__(self, sandbox: Sandbox, scratch: Path, libraries: Mapping[str, Path]) -> None:
-        self._sandbox, self._scratch, self._libraries = sandbox, scratch, libraries
+        self._sandbox, self._scratch = sandbox, scratch
         driver = paths.SIMULATOR_DRIVER / "libcuda.so.1"
         self._program = native.build(native.CALLS, scratch, extra=[driver])
         self.contenders = [BARE, ALONE, WITH_DAEMON, *(name for name in libraries if name != ALONE)]
+        empty = native.Target("libempty.so", ("common/lock.c",), "common", ("-shared",))
+        self._libraries = {EMPTY: native.build(empty, scratch), **libraries}
 
     def run(self, contender: str, case: Case, arguments: str) -> Figures:
         machine = self._sandbox.machine
@@ -161,7 +164,7 @@ def main(peers: tuple[Path, ...], rounds: int, only: str) -> None:
         for number in range(rounds):
             report.progress(f"round {number + 1} of {rounds}")
             for case in cases:
-                for contender in bench.contenders:
+                for contender in [*bench.contenders, *([EMPTY] if case == PLAIN else [])]:
                     results[case][contender].append(bench.run(contender, case, case.arguments))
         rows = [list(_row(bench, case, results[case])) for case in cases]
         if only in IDLE.title:
@@ -173,6 +176,9 @@ def main(peers: tuple[Path, ...], rounds: int, only: str) -> None:
     print(f"Simulated driver. {report.hardware()}. Median of {rounds} rounds.")
     print("Added to the bare driver: time (extra driver calls, system calls) for one operation.")
     report.print_table(["Operation", *bench.contenders], rows)
+    if plain := results.get(PLAIN):
+        added = _time(_added(plain[EMPTY], plain[BARE], "ns"))
+        print(f"\nPreloading {EMPTY} adds {added} to a program's start.")
     print(f"\n`vgpud run` adds {statistics.median(starts) * 1e3:.0f} ms to a program's start.")
 
 

@@ -6,7 +6,9 @@
 #include "log.h"
 #include "memory/blocks.h"
 #include "memory/hidden.h"
+#include "memory/pools.h"
 #include "memory/quota.h"
+#include "memory/reserve.h"
 #include "tenant/cards.h"
 
 static _Atomic(struct context *) contexts;
@@ -29,7 +31,7 @@ struct context *context_find_primary(CUdevice device) {
 }
 
 // A record keeps its card for good, so a thread that still holds it can't charge another.
-static struct context *enlist(const struct birth *birth, CUcontext handle) {
+static struct context *enlist(const struct birth *birth, CUcontext handle, struct context *parent) {
     LOCK_SCOPE(&listing);
     struct context *context = contexts;
     while (context && (context->handle || context->card != birth->card)) context = context->next;
@@ -41,8 +43,17 @@ static struct context *enlist(const struct birth *birth, CUcontext handle) {
     }
     context->device = birth->device;
     context->primary = birth->primary;
+    context->parent = parent;
+    context->attachments = 0;
+    context->overhead_bytes = 0;
     context->handle = handle;
     return context;
+}
+
+void context_add_green(CUcontext handle, CUdevice device) {
+    struct context *parent = context_find_primary(device);
+    if (parent && !context_find(handle))
+        enlist(&(struct birth){.device = device, .card = parent->card}, handle, parent);
 }
 
 static bool has_context(int card) {
@@ -51,24 +62,17 @@ static bool has_context(int card) {
     return false;
 }
 
-static CUresult refuse_foreign(CUdevice device) {
-    log_error_once("CUDA device %d is not one of this tenant's cards", device);
-    return CUDA_ERROR_NOT_PERMITTED;
-}
-
 // Ends the change that made a context, turning its reservation into its real cost if NVML tells
 // that. False if it does not fit.
 static bool charge(const struct birth *birth, CUcontext handle) {
     int card = birth->card;
     bool first = !has_context(card);
-    struct context *context = enlist(birth, handle);
+    struct context *context = enlist(birth, handle, NULL);
     uint64_t before = own_hidden_bytes(card);
-    bool limited = quota_limit(card) != NO_MEMORY_LIMIT;
-    uint64_t estimate = limited ? hidden_context_estimate(card) : 0;
-    hidden_store(&tenant.slot->cards[card], before + estimate);
+    hidden_store(&tenant.slot->cards[card], before + hidden_context_estimate(card));
     quota_release(card, birth->reserved_bytes);
     quota_end_change(card);
-    bool measured = limited && hidden_measure(card, birth->device);
+    bool measured = hidden_measure(card);
     uint64_t bytes = saturating_sub(own_hidden_bytes(card), before);
     if (context) context->overhead_bytes = bytes;
     if (measured && first) tenant.ledger->cards[card].context_bytes = bytes + 1;
@@ -85,7 +89,7 @@ static NOINLINE CUresult adopt(CUcontext handle, struct context **context) {
     if (switched) CUDA_CALL(cuCtxPopCurrent_v2, &(CUcontext){0});
     birth.card = result == CUDA_SUCCESS ? card_of_device(birth.device) : CARD_INVALID;
     if (birth.card == CARD_INVALID) return CUDA_SUCCESS;
-    if (birth.card == CARD_FOREIGN) return refuse_foreign(birth.device);
+    if (birth.card == CARD_FOREIGN) return refuse_foreign_card();
 
     // The CUDA runtime makes primary contexts through private tables, and no others.
     unsigned flags;
@@ -106,16 +110,35 @@ CUresult context_of(CUcontext handle, struct context **context) {
     return LIKELY(*context) || !handle ? CUDA_SUCCESS : adopt(handle, context);
 }
 
+static _Atomic uint64_t *own_guess(int card) { return &tenant.slot->cards[card].guessing; }
+
+// If true, a change has begun.
+static bool reserve_estimate(struct birth *birth) {
+    int card = birth->card;
+    quota_begin_change(card);
+    // The estimate is taken anew each time: the sibling that we wait for may have measured one.
+    for (int64_t until = 0;;) {
+        *own_guess(card) = 1;
+        birth->reserved_bytes = hidden_context_estimate(card);
+        if (quota_reserve(card, birth->reserved_bytes)) return true;
+        *own_guess(card) = 0;
+        if (!quota_await_guesses(card, &until)) break;
+    }
+    birth->reserved_bytes = hidden_context_estimate(card);
+    if (memory_reserve(card, birth->reserved_bytes)) {
+        *own_guess(card) = 1;
+        return true;
+    }
+    quota_end_change(card);
+    return false;
+}
+
 CUresult context_prepare(struct birth *birth) {
     int card = birth->card = card_of_device(birth->device);
-    if (card < 0) return card == CARD_FOREIGN ? refuse_foreign(birth->device) : CUDA_SUCCESS;
+    if (card < 0) return card == CARD_FOREIGN ? refuse_foreign_card() : CUDA_SUCCESS;
     lock_take(&lifecycle[card]);
     if (birth->primary && context_find_primary(birth->device)) return CUDA_SUCCESS;
-    birth->reserved_bytes =
-        quota_limit(card) == NO_MEMORY_LIMIT ? 0 : hidden_context_estimate(card);
-    quota_begin_change(card);
-    if (quota_reserve(card, birth->reserved_bytes)) return CUDA_SUCCESS;
-    quota_end_change(card);
+    if (reserve_estimate(birth)) return CUDA_SUCCESS;
     lock_release(&lifecycle[card]);
     return CUDA_ERROR_OUT_OF_MEMORY;
 }
@@ -123,6 +146,7 @@ CUresult context_prepare(struct birth *birth) {
 static void forget(struct context *context) {
     int card = context->card;
     blocks_release_all(context);
+    pools_after_context(context);
     log_debug("a context on device %d has ended", context->device);
     uint64_t left = saturating_sub(own_hidden_bytes(card), context->overhead_bytes);
     context->handle = NULL;
@@ -147,6 +171,7 @@ bool context_finish(const struct birth *birth, CUcontext handle) {
             quota_end_change(card);
         }
     }
+    *own_guess(card) = 0;
     lock_release(&lifecycle[card]);
     return fits;
 }
@@ -156,6 +181,8 @@ void context_suspend(struct context *context) {
     meter_close_context(context);
     lock_take(&lifecycle[context->card]);
     quota_begin_change(context->card);
+    context->suspended = true;
+    pools_before_context();
     account_hold(context);
 }
 
@@ -164,6 +191,7 @@ void context_resume(struct context *context, bool ended) {
     int card = context->card;
     account_release(context, ended);
     if (ended && context->handle) forget(context);
+    context->suspended = false;
     quota_end_change(card);
     lock_release(&lifecycle[card]);
 }

@@ -11,6 +11,9 @@ struct context {
     CUdevice device;
     int card;
     bool primary;
+    atomic_bool suspended;  // a call that may end it is under way
+    atomic_int attachments; // by cuCtxAttach
+    struct context *parent; // of a green context: the primary one, which owns its memory
     uint64_t overhead_bytes;
     struct account account;
 };
@@ -27,6 +30,13 @@ INLINE CUcontext current_handle(void) {
     CUDA_CALL(cuCtxGetCurrent, &handle);
     return handle;
 }
+
+INLINE CUcontext handle_of_stream(CUstream stream, CUcontext current) {
+    if (stream <= CU_STREAM_PER_THREAD || !cuda.cuStreamGetCtx) return current;
+    return cuda.cuStreamGetCtx(stream, &current) == CUDA_SUCCESS ? current : NULL;
+}
+
+void context_add_green(CUcontext handle, CUdevice device);
 
 // A context being made: context_prepare, then the driver's call, then context_finish.
 struct birth {

@@ -12,12 +12,12 @@ struct cuda_functions cuda;
 struct nvml_functions nvml;
 
 #define NAME(name) #name,
-#define FORM_NAME(name, suffix, stream, since) #name #suffix #stream,
+#define FORM_NAME(name, suffix, stream, ...) #name #suffix #stream,
 #define WRAPPER(name) (void *)(name),
-#define FORM_WRAPPER(name, suffix, stream, since) WRAPPER(name##suffix##stream)
+#define FORM_WRAPPER(name, suffix, stream, ...) WRAPPER(name##suffix##stream)
 
-static const char *const CUDA_NAMES[] = {WRAPPED_CUDA(FORM_NAME) CALLED_CUDA(NAME)};
-static const char *const NVML_NAMES[] = {WRAPPED_NVML(NAME) CALLED_NVML(NAME)};
+static const function_name CUDA_NAMES[] = {WRAPPED_CUDA(FORM_NAME) CALLED_CUDA(NAME)};
+static const function_name NVML_NAMES[] = {WRAPPED_NVML(NAME) CALLED_NVML(NAME)};
 static void *const CUDA_WRAPPERS[] = {WRAPPED_CUDA(FORM_WRAPPER)};
 static void *const NVML_WRAPPERS[] = {WRAPPED_NVML(WRAPPER)};
 
@@ -43,15 +43,18 @@ static struct lock publishing;
 
 // No lock of ours is held across a dl call: a constructor that holds the loader's may call us.
 bool library_bind(struct library *library, bool load) {
+    __typeof__(dlopen) *open_library = LIBC(dlopen);
+    __typeof__(dlerror) *clear_error = LIBC(dlerror);
+    if (!open_library || !clear_error) return false;
     // Never closed, so the functions stay valid whatever the program unloads.
-    void *handle = dlopen(library->file, RTLD_LAZY | (load ? 0 : RTLD_NOLOAD));
+    void *handle = open_library(library->file, RTLD_LAZY | (load ? 0 : RTLD_NOLOAD));
     void *found[MAX(COUNT_OF(CUDA_NAMES), COUNT_OF(NVML_NAMES))] = {0};
     size_t missing = 0;
     for (size_t i = 0; handle && i < library->count; i++) {
         found[i] = real_dlsym()(handle, library->names[i]);
         missing += !found[i];
     }
-    dlerror(); // the program must not find an error of ours
+    clear_error(); // the program must not find an error of ours
     if (!handle) return false;
 
     LOCK_SCOPE(&publishing);

@@ -1,13 +1,11 @@
 // The real libcuda and NVML. The shim links neither: it finds them once the program asks for them.
 #pragma once
 
-#include "cuda_abi.h"
 #include "entries.h"
-#include "nvml_abi.h"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): these are declarators
 #define DRIVER_FIELD(name) __typeof__(name) *name;
-#define DRIVER_FORM_FIELD(name, suffix, stream, since) DRIVER_FIELD(name##suffix##stream)
+#define DRIVER_FORM_FIELD(name, suffix, stream, ...) DRIVER_FIELD(name##suffix##stream)
 // NOLINTEND(bugprone-macro-parentheses)
 
 // A function that the driver lacks is NULL. The wrapped ones come first, in their list's order.
@@ -21,9 +19,12 @@ extern struct nvml_functions {
     CALLED_NVML(DRIVER_FIELD)
 } nvml;
 
+// Not a pointer, which the loader would have to relocate at the start of every program.
+typedef char function_name[64];
+
 struct library {
     const char *file;
-    const char *const *names; // of all its functions, the wrapped ones first
+    const function_name *names; // of all its functions, the wrapped ones first
     void *const *wrappers;
     void *functions;
     size_t count, wrapped_count;
@@ -51,6 +52,19 @@ void *library_function(const struct library *library, size_t index);
 // A call of our own, to a function that an old driver may lack.
 #define CUDA_CALL(name, ...) (cuda.name ? cuda.name(__VA_ARGS__) : CUDA_ERROR_NOT_FOUND)
 #define NVML_CALL(name, ...) (nvml.name ? nvml.name(__VA_ARGS__) : NVML_ERROR_FUNCTION_NOT_FOUND)
+
+// Lets this thread make calls of our own that a capture would otherwise take amiss.
+INLINE int relax_captures(void) {
+    int mode = CU_CAPTURE_MODE_RELAXED;
+    return CUDA_CALL(cuThreadExchangeStreamCaptureMode, &mode) == CUDA_SUCCESS ? mode : -1;
+}
+
+INLINE void restore_captures(const int *mode) {
+    if (*mode >= 0) cuda.cuThreadExchangeStreamCaptureMode(&(int){*mode});
+}
+
+#define RELAXED_SCOPE() \
+    __attribute__((cleanup(restore_captures), unused)) const int scope_mode = relax_captures()
 
 // Starts NVML for our own use and finds a card. If true, nvml_close must follow.
 bool nvml_open(const CUuuid *uuid, nvmlDevice *device);

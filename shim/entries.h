@@ -1,12 +1,15 @@
 // Every driver function that the shim wraps, and so exports, or only calls.
 //
-// A wrapped one is X(name, version suffix, stream suffix, since): the export is the three joined,
-// and cuGetProcAddress gives it for `name` from CUDA version `since` on.
+// A wrapped one is X(name, version suffix, stream suffix, since, ...): the export is the three
+// joined, and cuGetProcAddress gives it for `name` from CUDA version `since` on.
 #pragma once
+
+#include "copies_abi.h"
+#include "memory_abi.h"
+#include "nvml_abi.h"
 
 // clang-format off
 #define PTSZ(X, name, suffix, since) X(name, suffix, , since) X(name, suffix, _ptsz, since)
-#define PTDS(X, name, suffix, since) X(name, suffix, , since) X(name, suffix, _ptds, since)
 
 #define WRAPPED_CUDA(X) \
     X(cuInit, , , 2000) \
@@ -17,45 +20,140 @@
     X(cuDevicePrimaryCtxReset, , , 7000) X(cuDevicePrimaryCtxReset, _v2, , 11000) \
     X(cuCtxCreate, , , 2000) X(cuCtxCreate, _v2, , 3020) \
     X(cuCtxCreate, _v3, , 11040) X(cuCtxCreate, _v4, , 12050) \
+    X(cuGLCtxCreate, , , 2000) X(cuGLCtxCreate, _v2, , 3020) \
+    X(cuVDPAUCtxCreate, , , 3010) X(cuVDPAUCtxCreate, _v2, , 3020) \
     X(cuCtxDestroy, , , 2000) X(cuCtxDestroy, _v2, , 4000) \
+    X(cuCtxAttach, , , 2000) X(cuCtxDetach, , , 2000) \
+    X(cuGreenCtxCreate, , , 12040) X(cuGreenCtxDestroy, , , 12040) \
     /* hooks/linear.c */ \
-    X(cuMemAlloc, _v2, , 3020) \
-    X(cuMemAllocPitch, _v2, , 3020) \
+    X(cuMemAlloc, , , 2000) X(cuMemAlloc, _v2, , 3020) \
+    X(cuMemAllocPitch, , , 2000) X(cuMemAllocPitch, _v2, , 3020) \
     X(cuMemAllocManaged, , , 6000) \
-    X(cuMemFree, _v2, , 3020) \
-    /* hooks/view.c */ \
-    X(cuMemGetInfo, _v2, , 3020) \
-    X(cuDeviceTotalMem, _v2, , 3020) \
+    X(cuMemFree, , , 2000) X(cuMemFree, _v2, , 3020) \
+    /* hooks/array.c */ \
+    X(cuArrayCreate, , , 2000) X(cuArrayCreate, _v2, , 3020) \
+    X(cuArray3DCreate, , , 2000) X(cuArray3DCreate, _v2, , 3020) \
+    X(cuMipmappedArrayCreate, , , 5000) \
+    X(cuArrayDestroy, , , 2000) X(cuMipmappedArrayDestroy, , , 5000) \
+    /* hooks/virtual.c */ \
+    X(cuMemCreate, , , 10020) X(cuMemRelease, , , 10020) \
+    X(cuMemMap, , , 10020) X(cuMemUnmap, , , 10020) \
+    X(cuMemRetainAllocationHandle, , , 11000) X(cuMemExportToShareableHandle, , , 10020) \
+    PTSZ(X, cuMemMapArrayAsync, , 11010) \
+    X(cuMulticastBindMem, , , 12010) X(cuMulticastBindMem, _v2, , 13010) \
+    X(cuMulticastBindAddr, , , 12010) X(cuMulticastBindAddr, _v2, , 13010) \
+    X(cuMulticastUnbind, , , 12010) \
+    /* hooks/pool.c */ \
+    X(cuMemPoolCreate, , , 11020) X(cuMemPoolDestroy, , , 11020) X(cuMemPoolTrimTo, , , 11020) \
+    X(cuMemGetDefaultMemPool, , , 13000) X(cuMemGetMemPool, , , 13000) \
+    PTSZ(X, cuMemAllocAsync, , 11020) \
+    PTSZ(X, cuMemAllocFromPoolAsync, , 11020) \
+    PTSZ(X, cuMemFreeAsync, , 11020) \
+    /* hooks/graph.c */ \
+    X(cuGraphInstantiate, , , 10000) X(cuGraphInstantiate, _v2, , 11000) \
+    X(cuGraphInstantiateWithFlags, , , 11040) \
+    PTSZ(X, cuGraphInstantiateWithParams, , 12000) \
+    PTSZ(X, cuGraphUpload, , 11010) \
+    PTSZ(X, cuGraphLaunch, , 10000) \
+    X(cuGraphExecDestroy, , , 10000) X(cuDeviceGraphMemTrim, , , 11040) \
+    /* hooks/memory_view.c */ \
+    X(cuMemGetInfo, , , 2000) X(cuMemGetInfo, _v2, , 3020) \
+    X(cuDeviceTotalMem, , , 2000) X(cuDeviceTotalMem, _v2, , 3020) \
     /* hooks/launch.c */ \
     PTSZ(X, cuLaunchKernel, , 4000) \
     PTSZ(X, cuLaunchKernelEx, , 11060) \
     PTSZ(X, cuLaunchCooperativeKernel, , 9000) \
-    PTSZ(X, cuGraphLaunch, , 10000) \
+    X(cuLaunchCooperativeKernelMultiDevice, , , 9000) \
+    X(cuLaunch, , , 2000) X(cuLaunchGrid, , , 2000) X(cuLaunchGridAsync, , , 2000) \
     /* hooks/wait.c */ \
     X(cuCtxSynchronize, , , 2000) X(cuCtxSynchronize, _v2, , 13000) \
     X(cuEventSynchronize, , , 2000) \
     PTSZ(X, cuStreamSynchronize, , 2000) \
-    PTDS(X, cuMemcpy, , 4000) \
-    PTDS(X, cuMemcpyHtoD, _v2, 3020) \
-    PTDS(X, cuMemcpyDtoH, _v2, 3020) \
-    PTSZ(X, cuMemcpyDtoHAsync, _v2, 3020) \
     /* hooks/stream.c */ \
     X(cuStreamDestroy, , , 2000) X(cuStreamDestroy, _v2, , 4000) \
     PTSZ(X, cuStreamBeginCapture, , 10000) PTSZ(X, cuStreamBeginCapture, _v2, 10010) \
     PTSZ(X, cuStreamBeginCaptureToGraph, , 12030) \
-    PTSZ(X, cuStreamEndCapture, , 10000)
+    PTSZ(X, cuStreamBeginRecaptureToGraph, , 13030) \
+    PTSZ(X, cuStreamBeginCaptureToCig, , 13010) PTSZ(X, cuStreamEndCaptureToCig, , 13010) \
+    PTSZ(X, cuStreamEndCapture, , 10000) \
+    /* hooks/copy.c */ \
+    EACH_COPY(X)
 
 #define CALLED_CUDA(X) \
-    X(cuDeviceGetUuid) X(cuDeviceGetUuid_v2) X(cuDevicePrimaryCtxGetState) \
+    X(cuDeviceGetCount) X(cuDeviceGetUuid) X(cuDeviceGetUuid_v2) X(cuDevicePrimaryCtxGetState) \
     X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPushCurrent_v2) X(cuCtxPopCurrent_v2) \
+    X(cuCtxFromGreenCtx) X(cuPointerGetAttribute) \
     X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuThreadExchangeStreamCaptureMode) \
-    X(cuEventCreate) X(cuEventRecord) X(cuEventQuery) X(cuEventElapsedTime) X(cuEventDestroy_v2)
+    X(cuEventCreate) X(cuEventRecord) X(cuEventQuery) X(cuEventElapsedTime) X(cuEventDestroy_v2) \
+    X(cuDeviceGetMemPool) X(cuDeviceGetDefaultMemPool) X(cuMemPoolGetAttribute) \
+    X(cuGraphGetNodes) X(cuGraphNodeGetType) X(cuGraphMemAllocNodeGetParams) \
+    X(cuGraphChildGraphNodeGetGraph) X(cuDeviceGetGraphMemAttribute)
+
+#define PROCESS_LISTS(X, name) X(name) X(name##_v2) X(name##_v3)
 
 #define WRAPPED_NVML(X) \
-    X(nvmlDeviceGetMemoryInfo) X(nvmlDeviceGetMemoryInfo_v2)
+    /* hooks/memory_view.c */ \
+    X(nvmlDeviceGetMemoryInfo) X(nvmlDeviceGetMemoryInfo_v2) \
+    /* hooks/process_view.c */ \
+    PROCESS_LISTS(X, nvmlDeviceGetComputeRunningProcesses) \
+    PROCESS_LISTS(X, nvmlDeviceGetGraphicsRunningProcesses) \
+    PROCESS_LISTS(X, nvmlDeviceGetMPSComputeRunningProcesses) \
+    X(nvmlDeviceGetRunningProcessDetailList) \
+    X(nvmlDeviceGetAccountingPids) X(nvmlDeviceGetAccountingStats) \
+    /* hooks/time_view.c */ \
+    X(nvmlDeviceGetUtilizationRates) X(nvmlDeviceGetSamples) \
+    X(nvmlDeviceGetProcessUtilization) X(nvmlDeviceGetProcessesUtilizationInfo) \
+    /* hooks/refused.c */ \
+    REFUSED_NVML(X)
 
 #define CALLED_NVML(X) \
-    X(nvmlInit_v2) X(nvmlShutdown) \
-    X(nvmlDeviceGetHandleByUUID) X(nvmlDeviceGetUUID) X(nvmlDeviceGetIndex) \
-    X(nvmlDeviceGetComputeRunningProcesses)
+    X(nvmlInit_v2) X(nvmlShutdown) X(nvmlSystemGetDriverVersion) \
+    X(nvmlDeviceGetHandleByUUID) X(nvmlDeviceGetUUID) X(nvmlDeviceGetIndex)
+
+// These change a card or the node for everyone, or tell of others in a form that we can't filter.
+#define REFUSED_NVML(X) \
+    X(nvmlComputeInstanceDestroy) X(nvmlDeviceClearAccountingPids) \
+    X(nvmlDeviceClearEccErrorCounts) X(nvmlDeviceClearFieldValues) X(nvmlDeviceCreateGpuInstance) \
+    X(nvmlDeviceCreateGpuInstanceWithPlacement) X(nvmlDeviceDiscoverGpus) \
+    X(nvmlDeviceFreezeNvLinkUtilizationCounter) X(nvmlDeviceGetAccountingStats_v2) \
+    X(nvmlDeviceLockNvlinkRemapTable_v1) X(nvmlDeviceModifyDrainState) \
+    X(nvmlDevicePowerSmoothingActivatePresetProfile) \
+    X(nvmlDevicePowerSmoothingSetState) \
+    X(nvmlDevicePowerSmoothingUpdatePresetProfileParam) X(nvmlDeviceReadWritePRM_v1) \
+    X(nvmlDeviceRemoveGpu) X(nvmlDeviceRemoveGpu_v2) X(nvmlDeviceResetApplicationsClocks) \
+    X(nvmlDeviceResetGpuLockedClocks) X(nvmlDeviceResetMemoryLockedClocks) \
+    X(nvmlDeviceResetNvLinkErrorCounters) X(nvmlDeviceResetNvLinkUtilizationCounter) \
+    X(nvmlDeviceSetAPIRestriction) X(nvmlDeviceSetAccountingMode) \
+    X(nvmlDeviceSetAdaptiveTgpMode_v1) X(nvmlDeviceSetApplicationsClocks) \
+    X(nvmlDeviceSetAutoBoostedClocksEnabled) X(nvmlDeviceSetClockOffsets) \
+    X(nvmlDeviceSetComputeMode) X(nvmlDeviceSetConfComputeUnprotectedMemSize) \
+    X(nvmlDeviceSetDefaultAutoBoostedClocksEnabled) X(nvmlDeviceSetDefaultFanSpeed_v2) \
+    X(nvmlDeviceSetDramEncryptionMode) X(nvmlDeviceSetDriverModel) X(nvmlDeviceSetEccMode) \
+    X(nvmlDeviceSetFanControlPolicy) X(nvmlDeviceSetFanSpeed_v2) X(nvmlDeviceSetGpcClkVfOffset) \
+    X(nvmlDeviceSetGpuLockedClocks) X(nvmlDeviceSetGpuOperationMode) X(nvmlDeviceSetHostname_v1) \
+    X(nvmlDeviceSetMemClkVfOffset) X(nvmlDeviceSetMemoryLimits_v1) \
+    X(nvmlDeviceSetMemoryLockedClocks) X(nvmlDeviceSetMigMode) \
+    X(nvmlDeviceSetNvLinkDeviceLowPowerThreshold) X(nvmlDeviceSetNvLinkUtilizationControl) \
+    X(nvmlDeviceSetNvlinkBwMode) X(nvmlDeviceSetNvlinkBwModeAsync_v1) \
+    X(nvmlDeviceSetNvlinkNvleReady_v1) X(nvmlDeviceSetPersistenceMode) \
+    X(nvmlDeviceSetPowerManagementLimit) X(nvmlDeviceSetPowerManagementLimit_v2) \
+    X(nvmlDeviceSetPowerMizerMode_v1) X(nvmlDeviceSetRusdSettings_v1) \
+    X(nvmlDeviceSetTemperatureThreshold) X(nvmlDeviceSetVgpuCapabilities) \
+    X(nvmlDeviceSetVgpuHeterogeneousMode) X(nvmlDeviceSetVgpuSchedulerState) \
+    X(nvmlDeviceSetVgpuSchedulerState_v2) X(nvmlDeviceSetVirtualizationMode) \
+    X(nvmlDeviceSetupNvlinkNvleEncryptionKey_v1) X(nvmlDeviceVgpuForceGspUnload) \
+    X(nvmlDeviceWorkloadPowerProfileClearRequestedProfiles) \
+    X(nvmlDeviceWorkloadPowerProfileSetRequestedProfiles) \
+    X(nvmlDeviceWorkloadPowerProfileUpdateProfiles_v1) X(nvmlGpmSetStreamingEnabled) \
+    X(nvmlGpuInstanceCreateComputeInstance) X(nvmlGpuInstanceCreateComputeInstanceWithPlacement) \
+    X(nvmlGpuInstanceDestroy) X(nvmlGpuInstanceSetVgpuHeterogeneousMode) \
+    X(nvmlGpuInstanceSetVgpuSchedulerState) X(nvmlGpuInstanceSetVgpuSchedulerState_v2) \
+    X(nvmlSetVgpuVersion) X(nvmlSystemSetConfComputeGpusReadyState) \
+    X(nvmlSystemSetConfComputeKeyRotationThresholdInfo) X(nvmlSystemSetNvlinkBwMode) \
+    X(nvmlUnitSetLedState) X(nvmlVgpuInstanceClearAccountingPids) \
+    X(nvmlVgpuInstanceSetEncoderCapacity)
 // clang-format on
+
+// None has more than six arguments, and we only pass them on.
+#define DECLARE_REFUSED(name) NVML_API name(WORDS_6);
+REFUSED_NVML(DECLARE_REFUSED)

@@ -82,13 +82,14 @@ struct ledger_usage {
     // While these are equal, no call is changing what the process holds.
     _Atomic uint64_t changes_begun;
     _Atomic uint64_t changes_ended;
-    uint8_t spare_memory[24];
+    _Atomic uint64_t guessing; // a context is being made, and its reservation is a guess
+    uint8_t spare_memory[16];
     _Atomic uint64_t busy_ns;  // between the events of its batches
     _Atomic uint64_t clean_ns; // the part of that taken as uncontended
     _Atomic uint64_t slept_ns; // in debt
     // Time blocked on the GPU, doubled. If odd, a wait is under way: halve it and add the clock.
     _Atomic int64_t waited;
-    uint8_t spare[32];
+    _Atomic uint64_t recent[4]; // charges of the last second, for tools inside: compute/recent.h
 };
 
 // Slot N belongs to the process that holds a write lock on byte N of the file.

@@ -1,7 +1,29 @@
-// The C library's own dlsym, which ours hides.
+// The C library's dl and thread functions, found at run time.
+//
+// Before glibc 2.34 they live in libdl and libpthread. Linking those would load both into every
+// program in a container, most of which never use a GPU, and musl has no dlvsym at all.
 #pragma once
+
+#include "base.h"
 
 typedef void *dlsym_function(void *handle, const char *name);
 
-// Works before any constructor has run.
+// The one that ours hides. It works before any constructor has run.
 dlsym_function *real_dlsym(void);
+
+// NULL if the program has not loaded the library that holds it.
+void *libc_function(_Atomic(void *) *known, const char *name);
+
+#define LIBC(name)                                        \
+    __extension__({                                       \
+        static _Atomic(void *) known;                     \
+        (__typeof__(name) *)libc_function(&known, #name); \
+    })
+
+void at_fork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void));
+
+// Not strcmp: a sanitizer calls dlsym while it is still looking for the real one.
+INLINE bool same_name(const char *a, const char *b) {
+    while (*a && *a == *b) a++, b++;
+    return *a == *b;
+}

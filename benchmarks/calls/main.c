@@ -6,7 +6,7 @@
 
 #include "calls.h"
 
-enum { PLAIN_STARTS = 100 };
+enum { PLAIN_STARTS = 300 };
 
 // Says when it has its first memory, and stays until its input ends.
 static void allocate_first(void) {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "compute/bucket.h"
+#include "compute/recent.h"
 #include "context.h"
 #include "log.h"
 #include "tenant/tenant.h"
@@ -20,9 +21,8 @@
 enum { MOST_LAUNCHES = 64, IN_FLIGHT = 2 };
 
 struct visit visit_begin(const struct context *context, CUcontext current) {
-    struct visit visit = {.mode = CU_CAPTURE_MODE_RELAXED};
+    struct visit visit = {.mode = relax_captures()};
     CUcontext wanted = context->handle;
-    visit.relaxed = CUDA_CALL(cuThreadExchangeStreamCaptureMode, &visit.mode) == CUDA_SUCCESS;
     visit.pushed =
         wanted && wanted != current && CUDA_CALL(cuCtxPushCurrent_v2, wanted) == CUDA_SUCCESS;
     return visit;
@@ -30,7 +30,7 @@ struct visit visit_begin(const struct context *context, CUcontext current) {
 
 void visit_end(const struct visit *visit) {
     if (visit->pushed) CUDA_CALL(cuCtxPopCurrent_v2, &(CUcontext){0});
-    if (visit->relaxed) cuda.cuThreadExchangeStreamCaptureMode(&(int){visit->mode});
+    restore_captures(&visit->mode);
 }
 
 static CUevent take_event(struct account *account) {
@@ -116,6 +116,7 @@ static void settle(struct context *context, struct batch *batch, struct terms te
     int64_t charge = (int64_t)(terms.fit * ((double)clean + terms.own * (double)(ns - clean)));
     bucket_draw(context->card, charge - batch->prepaid_ns);
     shared->charged_ns += (uint64_t)charge;
+    recent_add(usage, charge);
     usage->busy_ns += (uint64_t)ns;
     usage->clean_ns += (uint64_t)clean;
     log_debug("card %d: %d launches took %" PRId64 " us, charged %" PRId64 " us at rate %.3f",

@@ -47,7 +47,7 @@ struct context;
 // context is put back.
 struct visit {
     int mode;
-    bool relaxed, pushed;
+    bool pushed;
 };
 
 struct visit visit_begin(const struct context *context, CUcontext current);

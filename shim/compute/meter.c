@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "compute/bucket.h"
+#include "loader.h"
 
 // A batch that stays open for this long, twice the GPU time it aims at, holds an unseen wait.
 #define STALE_NS (4 * MS)
@@ -54,10 +55,17 @@ static void thread_ended(void *owner) {
         if (lane->owner == owner) lane->owner = NULL;
 }
 
-static pthread_key_t thread_key;
-static bool has_thread_key;
-static void make_thread_key(void) {
-    has_thread_key = pthread_key_create(&thread_key, thread_ended) == 0;
+static struct lock watching;
+
+static void watch_this_thread(void) {
+    static pthread_key_t key;
+    static bool has_key;
+    __typeof__(pthread_key_create) *create = LIBC(pthread_key_create);
+    __typeof__(pthread_setspecific) *set = LIBC(pthread_setspecific);
+    if (!create || !set) return; // then there are no other threads
+    LOCK_SCOPE(&watching);
+    has_key = has_key || create(&key, thread_ended) == 0;
+    if (has_key) set(key, THIS_THREAD);
 }
 
 static struct lane *new_lane(struct context *context) {
@@ -88,9 +96,7 @@ static struct lane *own_lane(struct context *context) {
     if (meter_lane && meter_lane->context == context) return meter_lane;
     for (struct lane *lane = lanes; lane; lane = lane->next)
         if (lane->context == context && lane->owner == THIS_THREAD) return lane;
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, make_thread_key);
-    if (has_thread_key) pthread_setspecific(thread_key, THIS_THREAD);
+    watch_this_thread();
     for (struct lane *lane = lanes; lane; lane = lane->next)
         if (lane->context == context && take_over(lane)) return lane;
     return new_lane(context);
@@ -101,16 +107,6 @@ bool stream_is_capturing(CUstream stream) {
     int status = CU_CAPTURE_STATUS_NONE;
     CUresult result = CUDA_CALL(cuStreamIsCapturing, stream, &status);
     return status != CU_CAPTURE_STATUS_NONE || result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
-}
-
-static struct context *context_of_stream(CUstream stream, CUcontext current) {
-    CUcontext handle = current;
-    if (stream > CU_STREAM_PER_THREAD && cuda.cuStreamGetCtx &&
-        cuda.cuStreamGetCtx(stream, &handle) != CUDA_SUCCESS)
-        return NULL;
-    struct context *context;
-    context_of(handle, &context);
-    return context;
 }
 
 // Needs the lane's lock, and lets it go while it waits: nobody must queue behind our sleep.
@@ -135,9 +131,10 @@ struct lane *meter_enter_slowly(CUstream stream, CUgraphExec graph) {
     if (tenant_join() != TENANT_JOINED || !tenant_is_metered()) return NULL;
     if (meter_lane && meter_lane->launching) return NULL;
     CUcontext current = current_handle();
-    struct context *context = context_of_stream(stream, current);
+    struct context *context;
+    context_of(handle_of_stream(stream, current), &context);
     struct lane *lane = context ? own_lane(context) : NULL;
-    if (!lane) return NULL;
+    if (!lane || lane->launching) return NULL;
     meter_lane = lane;
 
     lock_take(&lane->lock);
@@ -230,5 +227,6 @@ void meter_after_fork(void) {
     lanes = NULL;
     meter_lane = NULL;
     captures = 0;
+    lock_release(&watching);
     bucket_after_fork();
 }

@@ -38,6 +38,16 @@ CREATE(cuCtxCreate, false, cuCtxDestroy_v2(*context),
        (CUcontext *context, unsigned flags, CUdevice device), (context, flags, device))
 CREATE(cuCtxCreate_v2, false, cuCtxDestroy_v2(*context),
        (CUcontext *context, unsigned flags, CUdevice device), (context, flags, device))
+CREATE(cuGLCtxCreate, false, cuCtxDestroy_v2(*context),
+       (CUcontext *context, unsigned flags, CUdevice device), (context, flags, device))
+CREATE(cuGLCtxCreate_v2, false, cuCtxDestroy_v2(*context),
+       (CUcontext *context, unsigned flags, CUdevice device), (context, flags, device))
+CREATE(cuVDPAUCtxCreate, false, cuCtxDestroy_v2(*context),
+       (CUcontext *context, unsigned flags, CUdevice device, unsigned video_device, void *lookup),
+       (context, flags, device, video_device, lookup))
+CREATE(cuVDPAUCtxCreate_v2, false, cuCtxDestroy_v2(*context),
+       (CUcontext *context, unsigned flags, CUdevice device, unsigned video_device, void *lookup),
+       (context, flags, device, video_device, lookup))
 CREATE(cuCtxCreate_v3, false, cuCtxDestroy_v2(*context),
        (CUcontext *context, void *affinity, int count, unsigned flags, CUdevice device),
        (context, affinity, count, flags, device))
@@ -64,3 +74,42 @@ END(cuDevicePrimaryCtxReset, CUdevice, device, context_find_primary, true)
 END(cuDevicePrimaryCtxReset_v2, CUdevice, device, context_find_primary, true)
 END(cuCtxDestroy, CUcontext, context, context_find, true)
 END(cuCtxDestroy_v2, CUcontext, context, context_find, true)
+END(cuCtxDetach, CUcontext, context, context_find, ending->attachments-- == 0 && !ending->primary)
+
+CUresult cuCtxAttach(CUcontext *context, unsigned flags) {
+    REQUIRE_TENANT(cuCtxAttach, context, flags);
+    TRY(cuda.cuCtxAttach(context, flags));
+    struct context *attached = context_find(*context);
+    if (attached) attached->attachments++;
+    return CUDA_SUCCESS;
+}
+
+// A green context retains the primary one where we can't see. Our own retain around it is what
+// charges that, and notices its end.
+CUresult cuGreenCtxCreate(CUgreen *green, void *resources, CUdevice device, unsigned flags) {
+    REQUIRE_TENANT(cuGreenCtxCreate, green, resources, device, flags);
+    if (!green) return cuda.cuGreenCtxCreate(green, resources, device, flags);
+    CUcontext handle;
+    TRY(cuDevicePrimaryCtxRetain(&handle, device));
+    CUresult result = cuda.cuGreenCtxCreate(green, resources, device, flags);
+    if (result == CUDA_SUCCESS && CUDA_CALL(cuCtxFromGreenCtx, &handle, *green) == CUDA_SUCCESS)
+        context_add_green(handle, device);
+    release_primary(device);
+    return result;
+}
+
+CUresult cuGreenCtxDestroy(CUgreen green) {
+    REQUIRE_TENANT(cuGreenCtxDestroy, green);
+    CUcontext handle = NULL;
+    CUDA_CALL(cuCtxFromGreenCtx, &handle, green);
+    struct context *ending = context_find(handle);
+    if (!ending || !ending->parent) return cuda.cuGreenCtxDestroy(green);
+    CUdevice device = ending->device;
+    bool retained =
+        primary_is_active(device) && cuDevicePrimaryCtxRetain(&handle, device) == CUDA_SUCCESS;
+    context_suspend(ending);
+    CUresult result = cuda.cuGreenCtxDestroy(green);
+    context_resume(ending, result == CUDA_SUCCESS);
+    if (retained) release_primary(device);
+    return result;
+}

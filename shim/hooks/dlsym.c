@@ -1,6 +1,5 @@
 // Lookups by dlsym. The real one answers first; we replace only an answer that is the driver's own.
 #include <dlfcn.h>
-#include <string.h>
 
 #include "driver.h"
 #include "loader.h"
@@ -12,10 +11,11 @@ struct wrapped {
 
 static struct wrapped wrapped_named(const char *name) {
     struct library *library = NULL;
-    if (name[0] == 'c' && name[1] == 'u') library = &cuda_library;
-    if (name[0] == 'n' && name[1] == 'v') library = &nvml_library;
+    if (name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z')
+        library = &cuda_library;
+    if (name[0] == 'n' && name[1] == 'v' && name[2] == 'm') library = &nvml_library;
     for (size_t i = 0; library && i < library->wrapped_count; i++)
-        if (strcmp(library->names[i], name) == 0) return (struct wrapped){library, i};
+        if (same_name(library->names[i], name)) return (struct wrapped){library, i};
     return (struct wrapped){NULL, 0};
 }
 
@@ -26,9 +26,12 @@ static void *driver_function(struct wrapped wrapped) {
 
 // What the caller would find in the global scope if we did not export the name.
 static void *lookup_past_us(void *handle, const char *name) {
-    (void)handle;
     void *volatile found = real_dlsym()(RTLD_NEXT, name); // not a tail call: "next" is after us
-    return found;
+    if (found || handle == RTLD_NEXT) return found;
+    // Old glibc leaves no error when RTLD_NEXT misses, so miss again where it does.
+    __typeof__(dlopen) *open_library = LIBC(dlopen);
+    void *libc = open_library ? open_library("libc.so.6", RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    return libc ? real_dlsym()(libc, name) : NULL;
 }
 
 // A real lookup is our last dl call, so dlerror says what it would have said.

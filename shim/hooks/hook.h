@@ -2,6 +2,7 @@
 #pragma once
 
 #include "driver.h"
+#include "tenant/cards.h"
 #include "tenant/tenant.h"
 
 // Forwards the call if the process has no limits, and refuses it if they can't be applied.
@@ -18,3 +19,12 @@
     } while (0)
 
 #define UNPACK(...) __VA_ARGS__
+
+// The same for a query of NVML. It declares `card`; the driver answers for a handle it doesn't
+// know.
+#define REQUIRE_VIEW(name, device, ...)                                                  \
+    REQUIRE_NVML(name);                                                                  \
+    enum tenant_state tenant_state = tenant_view();                                      \
+    if (tenant_state == TENANT_REFUSED) return NVML_ERROR_NO_PERMISSION;                 \
+    int card = tenant_state == TENANT_FREE ? CARD_INVALID : card_of_nvml_device(device); \
+    if (card == CARD_INVALID) return nvml.name(device, __VA_ARGS__)

@@ -1,10 +1,12 @@
-#include <pthread.h>
-
 #include "compute/meter.h"
 #include "context.h"
 #include "driver.h"
+#include "loader.h"
 #include "memory/blocks.h"
+#include "memory/graphs.h"
 #include "memory/hidden.h"
+#include "memory/pools.h"
+#include "memory/virtual.h"
 #include "tenant/tenant.h"
 
 // A child starts with no slot and no GPU state. Another thread may have held any lock at the fork.
@@ -14,13 +16,15 @@ static void in_child(void) {
     context_after_fork();
     blocks_after_fork();
     hidden_after_fork();
+    pools_after_fork();
+    graphs_after_fork();
+    virtual_after_fork();
     meter_after_fork();
 }
 
 void watch_forks(void) {
     static atomic_bool watching;
-    if (!atomic_exchange(&watching, true))
-        pthread_atfork(tenant_before_fork, tenant_in_parent, in_child);
+    if (!atomic_exchange(&watching, true)) at_fork(tenant_before_fork, tenant_in_parent, in_child);
 }
 
 CUresult cuInit(unsigned flags) {

@@ -1,26 +1,34 @@
 #include "compute/meter.h"
 #include "hooks/hook.h"
 
+// The export is one test and a jump, which is all that a tenant with no compute limit pays. Where
+// the compiler can promise a jump it is declared with only the arguments that travel in registers:
+// the rest then stay where the caller put them, and are not loaded and stored again.
 #if __has_attribute(musttail)
-#define JUMP __attribute__((musttail))
+#define GATE(name, parameters, arguments)                                           \
+    CUDA_API gate_##name(WORDS_6) __asm__(#name);                                   \
+    CUresult gate_##name(WORDS_6) {                                                 \
+        void *next = IS_FREE(name) ? (void *)cuda.name : (void *)metered_##name;    \
+        __attribute__((musttail)) return ((__typeof__(gate_##name) *)next)(PASS_6); \
+    }
 #else
-#define JUMP
+#define GATE(name, parameters, arguments)                                      \
+    CUresult name parameters {                                                 \
+        return IS_FREE(name) ? cuda.name arguments : metered_##name arguments; \
+    }
 #endif
 
-// The wrapper itself is one test and a jump, which is all that a tenant with no compute limit pays.
-// The limited path is apart, so that the wrapper has no frame to set up.
-#define LAUNCH(name, enter, parameters, arguments)                                        \
-    static NOINLINE CUresult metered_##name parameters {                                  \
-        REQUIRE_CUDA(name);                                                               \
-        struct lane *lane = enter;                                                        \
-        return meter_leave(lane, cuda.name arguments);                                    \
-    }                                                                                     \
-    CUresult name parameters {                                                            \
-        if (!tenant_is_metered() &&                                                       \
-            atomic_load_explicit(&cuda_library.bound, memory_order_acquire) && cuda.name) \
-            JUMP return cuda.name arguments;                                              \
-        JUMP return metered_##name arguments;                                             \
-    }
+#define IS_FREE(name)                                                                           \
+    (!tenant_is_metered() && atomic_load_explicit(&cuda_library.bound, memory_order_acquire) && \
+     cuda.name)
+
+#define LAUNCH(name, enter, parameters, arguments)       \
+    static NOINLINE CUresult metered_##name parameters { \
+        REQUIRE_CUDA(name);                              \
+        struct lane *lane = enter;                       \
+        return meter_leave(lane, cuda.name arguments);   \
+    }                                                    \
+    GATE(name, parameters, arguments)
 
 #define KERNEL_ARGUMENTS \
     function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream, arguments
@@ -33,10 +41,31 @@
            (KERNEL_PARAMETERS), (KERNEL_ARGUMENTS)) \
     LAUNCH(cuLaunchKernelEx##suffix, config ? meter_enter(meaning(config->stream)) : NULL, \
            (const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra), \
-           (config, function, arguments, extra)) \
-    LAUNCH(cuGraphLaunch##suffix, executable ? meter_enter_slowly(meaning(stream), executable) : NULL, \
-           (CUgraphExec executable, CUstream stream), (executable, stream))
+           (config, function, arguments, extra))
 // clang-format on
 
 KERNEL_LAUNCHES(, legacy)
 KERNEL_LAUNCHES(_ptsz, per_thread)
+
+// clang-format off
+LAUNCH(cuLaunch, meter_enter(legacy(NULL)), (CUfunction function), (function))
+LAUNCH(cuLaunchGrid, meter_enter(legacy(NULL)),
+       (CUfunction function, int width, int height), (function, width, height))
+LAUNCH(cuLaunchGridAsync, meter_enter(legacy(stream)),
+       (CUfunction function, int width, int height, CUstream stream), (function, width, height, stream))
+// clang-format on
+
+// One launch on each of several cards, so it joins a batch on each.
+CUresult cuLaunchCooperativeKernelMultiDevice(CUdeviceLaunch *launches, unsigned count,
+                                              unsigned flags) {
+    REQUIRE_CUDA(cuLaunchCooperativeKernelMultiDevice);
+    struct lane *joined[MAX_CARDS];
+    unsigned cards = launches && tenant_is_metered() ? MIN(count, MAX_CARDS) : 0;
+    for (unsigned i = 0; i < cards; i++) {
+        meter_lane = NULL; // or the next would look like a call from within this one
+        joined[i] = meter_enter_slowly(legacy(launches[i].stream), NULL);
+    }
+    CUresult result = cuda.cuLaunchCooperativeKernelMultiDevice(launches, count, flags);
+    for (unsigned i = 0; i < cards; i++) meter_leave(joined[i], result);
+    return result;
+}

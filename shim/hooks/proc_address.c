@@ -10,11 +10,11 @@
 #define KNOWN_VERSION 13050
 
 static const struct form {
-    const char *name;
+    char name[38];
     uint16_t length, since;
     bool per_thread;
 } FORMS[] = {
-#define FORM(name, suffix, stream, since) {#name, sizeof #name - 1, since, sizeof #stream > 1},
+#define FORM(name, suffix, stream, since, ...) {#name, sizeof #name - 1, since, sizeof #stream > 1},
     WRAPPED_CUDA(FORM)};
 
 static void *wrapper_for(const char *name, void *found, int version, uint64_t flags) {

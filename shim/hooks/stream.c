@@ -1,11 +1,13 @@
 // A batch must end before its stream does, and before a capture could swallow its end event.
 #include "compute/meter.h"
 #include "hooks/hook.h"
+#include "memory/pools.h"
 
 #define DESTROY(name)                \
     CUresult name(CUstream stream) { \
         REQUIRE_CUDA(name);          \
         meter_close_stream(stream);  \
+        pools_forget_stream(stream); \
         return cuda.name(stream);    \
     }
 
@@ -32,6 +34,14 @@ DESTROY(cuStreamDestroy_v2)
         return result;                                                                   \
     }
 
+#define END_CIG(name)                \
+    CUresult name(CUstream stream) { \
+        REQUIRE_CUDA(name);          \
+        TRY(cuda.name(stream));      \
+        meter_end_capture();         \
+        return CUDA_SUCCESS;         \
+    }
+
 // clang-format off
 #define CAPTURES(suffix, meaning) \
     BEGIN(cuStreamBeginCapture##suffix, (CUstream stream), (stream)) \
@@ -40,6 +50,11 @@ DESTROY(cuStreamDestroy_v2)
           (CUstream stream, CUgraph graph, const CUgraphNode *after, const void *edges, \
            size_t count, int mode), \
           (stream, graph, after, edges, count, mode)) \
+    BEGIN(cuStreamBeginRecaptureToGraph##suffix, \
+          (CUstream stream, int mode, CUgraph graph, void *callback, void *data), \
+          (stream, mode, graph, callback, data)) \
+    BEGIN(cuStreamBeginCaptureToCig##suffix, (CUstream stream, void *parameters), (stream, parameters)) \
+    END_CIG(cuStreamEndCaptureToCig##suffix) \
     END(cuStreamEndCapture##suffix, meaning)
 // clang-format on
 

@@ -3,6 +3,7 @@
 #include "lock.h"
 #include "map.h"
 #include "memory/quota.h"
+#include "memory/reserve.h"
 
 static struct lock lock;
 static struct map blocks;
@@ -13,7 +14,7 @@ static struct block block_in(const struct map_entry *entry) {
 
 bool block_reserve(struct block block) {
     int card = block.context->card;
-    if (!quota_reserve(card, block.bytes)) return false;
+    if (!memory_reserve(card, block.bytes)) return false;
     if (block.kind == BLOCK_MANAGED) tenant.slot->cards[card].managed_bytes += block.bytes;
     return true;
 }

@@ -13,6 +13,9 @@
 // Users report 107 to 555 MiB, by card.
 #define USUAL_CONTEXT_BYTES (256 * MIB)
 
+// A process list takes milliseconds, under a lock that the whole driver shares.
+#define CHECK_EVERY_NS SECOND
+
 enum { MOST_LISTED = 4096 };
 
 static _Atomic unsigned first_thread;
@@ -53,12 +56,12 @@ static uint64_t ask_nvml(CUdevice device) {
     return used == NVML_VALUE_NOT_AVAILABLE ? 0 : used;
 }
 
-bool hidden_measure(int card, CUdevice device) {
+bool hidden_measure(int card) {
     struct ledger_usage *usage = &tenant.slot->cards[card];
     uint64_t ended = usage->changes_ended;
     uint64_t held = usage->held_bytes;
     uint64_t managed = usage->managed_bytes;
-    uint64_t used = ask_nvml(device);
+    uint64_t used = ask_nvml(device_of_card(card));
     if (!used || usage->changes_begun != ended) return false;
     // NVML may count any part of managed memory, so it only gives a range.
     uint64_t least = saturating_sub(used, held);
@@ -69,4 +72,12 @@ bool hidden_measure(int card, CUdevice device) {
     log_debug("NVML shows %" PRIu64 " bytes on card %d, of which %" PRIu64 " are hidden", used,
               card, bytes);
     return true;
+}
+
+void hidden_check_slowly(int card, uint64_t bytes) {
+    static _Atomic int64_t due_ns[MAX_CARDS];
+    int64_t now = read_clock(CLOCK_MONOTONIC_COARSE);
+    if (now < due_ns[card] || bytes <= quota_left(card) / 2) return;
+    due_ns[card] = now + CHECK_EVERY_NS;
+    hidden_measure(card);
 }

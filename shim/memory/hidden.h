@@ -9,10 +9,10 @@
 
 // The daemon's figure if it was made for the process's present epoch, else the process's own.
 INLINE uint64_t hidden_bytes(const struct ledger_slot *slot, int card, uint32_t index) {
-    uint64_t word = slot->cards[card].hidden;
+    uint64_t packed = slot->cards[card].hidden;
     uint64_t corrected = tenant.standalone ? 0 : PEEK(tenant.policy->processes[card][index].hidden);
-    if (corrected && (corrected ^ word) <= HIDDEN_KIB_MASK) word = corrected;
-    return (word & HIDDEN_KIB_MASK) << 10;
+    if (corrected && (corrected ^ packed) <= HIDDEN_KIB_MASK) packed = corrected;
+    return (packed & HIDDEN_KIB_MASK) << 10;
 }
 
 INLINE uint64_t memory_of(const struct ledger_slot *slot, int card, uint32_t index) {
@@ -32,7 +32,16 @@ uint64_t hidden_context_estimate(int card);
 
 // Takes this process's figure from NVML. False if NVML does not show it, or another thread is
 // allocating or freeing.
-bool hidden_measure(int card, CUdevice device);
+bool hidden_measure(int card);
+
+enum { HIDDEN_CHECK_BYTES = 32 << 20 };
+void hidden_check_slowly(int card, uint64_t bytes);
+
+// Measures again before an allocation that would take most of what is left. Code and stacks grow
+// with no call that tells us, and the daemon's packed comes a second late, or never.
+INLINE void hidden_check(int card, uint64_t bytes) {
+    if (UNLIKELY(bytes >= HIDDEN_CHECK_BYTES)) hidden_check_slowly(card, bytes);
+}
 
 // Drivers 535 to 575 list a process under the id of the thread that opened them.
 void hidden_note_first_thread(void);

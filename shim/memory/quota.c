@@ -13,6 +13,8 @@
 #include "memory/hidden.h"
 #include "tenant/files.h"
 
+#define GUESS_PATIENCE_NS SECOND
+
 static uint64_t sum_of_slots(int card) {
     uint64_t sum = 0;
     for (uint32_t index = 0, span = ledger_span(tenant.ledger); index < span; index++)
@@ -25,12 +27,14 @@ uint64_t quota_used(int card) {
     return sum_of_slots(card);
 }
 
+uint64_t quota_left(int card) { return saturating_sub(quota_limit(card), sum_of_slots(card)); }
+
 static bool try_reserve(int card, uint64_t bytes) {
     _Atomic uint64_t *count = &tenant.ledger->cards[card].reservations;
     _Atomic uint64_t *held = &tenant.slot->cards[card].held_bytes;
     for (;;) {
         uint64_t seen = *count;
-        if (bytes > saturating_sub(quota_limit(card), sum_of_slots(card))) return false;
+        if (bytes > quota_left(card)) return false;
         *held += bytes;
         if (LIKELY(atomic_compare_exchange_strong(count, &seen, seen + 1))) return true;
         *held -= bytes;
@@ -48,16 +52,32 @@ bool quota_reserve(int card, uint64_t bytes) {
     if (UNLIKELY(!try_reserve(card, bytes))) {
         // Tried again whatever we reaped: a sibling may just have done it for us.
         ledger_reap(tenant.ledger, card, tenant.slot);
-        if (!try_reserve(card, bytes)) {
-            quota_count_refusal(card, bytes);
-            return false;
-        }
+        if (!try_reserve(card, bytes)) return false;
     }
     log_debug("charged %" PRIu64 " bytes on card %d", bytes, card);
     return true;
 }
 
+void quota_force(int card, uint64_t bytes) {
+    tenant.slot->cards[card].held_bytes += bytes;
+    tenant.ledger->cards[card].reservations++;
+    log_debug("charged %" PRIu64 " bytes on card %d after the fact", bytes, card);
+}
+
 void quota_release(int card, uint64_t bytes) {
     tenant.slot->cards[card].held_bytes -= bytes;
     log_debug("gave back %" PRIu64 " bytes on card %d", bytes, card);
+}
+
+bool quota_await_guesses(int card, int64_t *until) {
+    bool guessing = false;
+    for (uint32_t index = 0, span = ledger_span(tenant.ledger); index < span; index++) {
+        const struct ledger_slot *slot = &tenant.ledger->slots[index];
+        guessing |=
+            slot != tenant.slot && slot->cards[card].guessing && memory_of(slot, card, index);
+    }
+    if (!guessing) return false;
+    if (!*until) *until = now_ns() + GUESS_PATIENCE_NS;
+    nap(10 * MS);
+    return now_ns() < *until;
 }

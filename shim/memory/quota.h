@@ -10,10 +10,19 @@ INLINE uint64_t quota_limit(int card) {
 // What the tenant's living processes hold.
 uint64_t quota_used(int card);
 
-// Call before the driver takes the memory. False, and counted as a refusal, if it does not fit.
+// Without looking for the dead.
+uint64_t quota_left(int card);
+
+// Call before the driver takes the memory. False if it does not fit.
 bool quota_reserve(int card, uint64_t bytes);
+// For memory that the driver has taken already.
+void quota_force(int card, uint64_t bytes);
 // Call after the driver has given it up.
 void quota_release(int card, uint64_t bytes);
+
+// While a sibling makes a context its reservation is a guess, which may be far too high. Waits a
+// moment, and gives true if it is worth trying again. `*until` starts at 0.
+bool quota_await_guesses(int card, int64_t *until);
 
 void quota_count_refusal(int card, uint64_t bytes);
 

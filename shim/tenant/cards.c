@@ -10,6 +10,10 @@
 
 enum { CACHED_DEVICES = 64, CACHE_BIAS = 2 };
 
+static _Atomic CUdevice devices[MAX_CARDS];
+
+CUdevice device_of_card(int card) { return devices[card]; }
+
 bool uuid_of_device(CUdevice device, CUuuid *uuid) {
     // The first form names a MIG instance by its parent.
     if (cuda.cuDeviceGetUuid_v2) return cuda.cuDeviceGetUuid_v2(uuid, device) == CUDA_SUCCESS;
@@ -49,7 +53,7 @@ static int standalone_card(CUdevice device, const CUuuid *uuid) {
 int card_of_device(CUdevice device) {
     static _Atomic int8_t cache[CACHED_DEVICES];
     bool cached = device >= 0 && device < CACHED_DEVICES;
-    if (cached && PEEK(cache[device])) return PEEK(cache[device]) - CACHE_BIAS;
+    if (cached && cache[device]) return cache[device] - CACHE_BIAS;
     CUuuid uuid;
     bool named = uuid_of_device(device, &uuid);
     if (!named && (cuda.cuDeviceGetUuid || cuda.cuDeviceGetUuid_v2)) return CARD_INVALID;
@@ -59,19 +63,31 @@ int card_of_device(CUdevice device) {
     else if (named)
         card = card_with_uuid(&uuid);
     log_debug("CUDA device %d is the tenant's card %d", device, card);
-    if (cached) POKE(cache[device], (int8_t)(card + CACHE_BIAS));
+    if (card >= 0) devices[card] = device;
+    if (cached) cache[device] = (int8_t)(card + CACHE_BIAS);
     return card;
 }
 
+int card_of_location(CUmemLocation location) {
+    if (location.type == CU_LOCATION_DEVICE) return card_of_device(location.id);
+    if (location.type == CU_LOCATION_PART_OF_DEVICE) return card_of_device(location.id & 0xff);
+    return CARD_INVALID;
+}
+
+CUresult refuse_foreign_card(void) {
+    log_error_once("the program asked for a GPU that is not one of this tenant's cards");
+    return CUDA_ERROR_NOT_PERMITTED;
+}
+
 int card_of_nvml_device(nvmlDevice device) {
+    char text[NVML_UUID_BYTES];
+    CUuuid uuid;
+    if (NVML_CALL(nvmlDeviceGetUUID, device, text, sizeof text) != NVML_SUCCESS)
+        return CARD_INVALID;
     if (tenant.standalone) {
         unsigned index = 0; // a MIG instance has none, and CUDA shows a process only one
         NVML_CALL(nvmlDeviceGetIndex, device, &index);
         return card_at_index(index);
     }
-    char text[NVML_UUID_BYTES];
-    CUuuid uuid;
-    if (NVML_CALL(nvmlDeviceGetUUID, device, text, sizeof text) != NVML_SUCCESS)
-        return CARD_INVALID;
     return uuid_parse(text, &uuid) ? card_with_uuid(&uuid) : CARD_FOREIGN;
 }

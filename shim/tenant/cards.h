@@ -2,7 +2,7 @@
 // policy's rows are three numberings; only the UUID joins them.
 #pragma once
 
-#include "cuda_abi.h"
+#include "memory_abi.h"
 #include "nvml_abi.h"
 
 enum {
@@ -10,6 +10,14 @@ enum {
     CARD_INVALID = -2, // the driver does not know the device, and will say so itself
 };
 
-bool uuid_of_device(CUdevice device, CUuuid *uuid);
 int card_of_device(CUdevice device);
+// Host memory is CARD_INVALID.
+int card_of_location(CUmemLocation location);
 int card_of_nvml_device(nvmlDevice device);
+
+// For a card that card_of_device has given.
+CUdevice device_of_card(int card);
+bool uuid_of_device(CUdevice device, CUuuid *uuid);
+
+// Says why, once, and gives the error.
+CUresult refuse_foreign_card(void);

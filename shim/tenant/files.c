@@ -72,7 +72,6 @@ static void format_if_new(int fd) {
     struct stat status;
     if (fstat(fd, &status) != 0 || !S_ISREG(status.st_mode)) return;
     if (status.st_size == 0) {
-        fchmod(fd, 0666); // every user of the container draws on one budget
         if (pwrite(fd, &fresh, sizeof fresh, 0) != sizeof fresh) return;
     } else if (status.st_size != sizeof fresh ||
                pread(fd, &found, sizeof found, 0) != sizeof found ||
@@ -91,9 +90,11 @@ static bool back_with_storage(int fd, int slots) {
 
 static int open_ledger_file(const char *path, bool create) {
     // In a sticky directory O_CREAT may be refused on another user's file, so it comes second.
-    int fd = open_file(path, O_RDWR);
-    if (fd < 0 && create && errno == ENOENT) fd = open_file(path, O_RDWR | O_CREAT | O_EXCL);
-    if (fd < 0 && errno == EEXIST) fd = open_file(path, O_RDWR);
+    int fd = open_file(path, O_RDWR | O_NOFOLLOW);
+    if (fd >= 0 || !create || errno != ENOENT) return fd;
+    fd = open_file(path, O_RDWR | O_CREAT | O_EXCL);
+    if (fd < 0) return errno == EEXIST ? open_file(path, O_RDWR | O_NOFOLLOW) : fd;
+    fchmod(fd, 0666); // every user of the container draws on one budget
     return fd;
 }
 
@@ -133,9 +134,14 @@ static int reopen_ledger(int flags) {
 static void clear_memory(struct ledger_slot *slot) {
     for (int card = 0; card < MAX_CARDS; card++) {
         struct ledger_usage *usage = &slot->cards[card];
-        usage->held_bytes = usage->managed_bytes = 0;
+        usage->held_bytes = usage->managed_bytes = usage->guessing = 0;
         hidden_store(usage, 0);
     }
+}
+
+uint64_t own_pid_namespace(void) {
+    struct stat namespace;
+    return stat("/proc/self/ns/pid", &namespace) == 0 ? namespace.st_ino : 0;
 }
 
 static uint64_t own_start_ticks(void) {
@@ -155,10 +161,10 @@ static void move_in(struct ledger_slot *slot) {
         usage->changes_ended = ++usage->changes_begun;
         usage->busy_ns = usage->clean_ns = usage->slept_ns = 0;
         usage->waited = 0;
+        for (size_t i = 0; i < COUNT_OF(usage->recent); i++) usage->recent[i] = 0;
     }
-    struct stat namespace;
     slot->pid = (uint32_t)getpid();
-    slot->pid_namespace = stat("/proc/self/ns/pid", &namespace) == 0 ? namespace.st_ino : 0;
+    slot->pid_namespace = own_pid_namespace();
     slot->start_ticks = own_start_ticks();
     slot->generation++;
 }

@@ -93,6 +93,7 @@ const struct policy *policy_from_variables(struct problem *problem) {
 }
 
 const char *ledger_path_from_variables(void) {
-    const char *path = getenv("CUDA_DEVICE_MEMORY_SHARED_CACHE");
+    // A setuid program must not create a file wherever its caller likes.
+    const char *path = secure_getenv("CUDA_DEVICE_MEMORY_SHARED_CACHE");
     return path && *path ? path : DEFAULT_LEDGER;
 }

@@ -1,0 +1,94 @@
+#include <stdlib.h>
+
+#include "compute/meter.h"
+#include "hooks/hook.h"
+#include "memory/graphs.h"
+
+static CUresult keep(CUresult result, const CUgraphExec *executable, struct footprint *footprint) {
+    if (result == CUDA_SUCCESS)
+        graphs_remember(*executable, footprint);
+    else
+        free(footprint);
+    return result;
+}
+
+#define INSTANTIATE(name, parameters, arguments)                 \
+    CUresult name parameters {                                   \
+        REQUIRE_TENANT(name, UNPACK arguments);                  \
+        struct footprint *footprint;                             \
+        TRY(graphs_measure(graph, &footprint));                  \
+        return keep(cuda.name arguments, executable, footprint); \
+    }
+
+// clang-format off
+INSTANTIATE(cuGraphInstantiate,
+            (CUgraphExec *executable, CUgraph graph, CUgraphNode *error_node, char *log, size_t log_bytes),
+            (executable, graph, error_node, log, log_bytes))
+INSTANTIATE(cuGraphInstantiate_v2,
+            (CUgraphExec *executable, CUgraph graph, CUgraphNode *error_node, char *log, size_t log_bytes),
+            (executable, graph, error_node, log, log_bytes))
+INSTANTIATE(cuGraphInstantiateWithFlags,
+            (CUgraphExec *executable, CUgraph graph, uint64_t flags), (executable, graph, flags))
+// clang-format on
+
+#define INSTANTIATE_AND_UPLOAD(name, meaning)                                                      \
+    CUresult name(CUgraphExec *executable, CUgraph graph, CUinstantiateParameters *parameters) {   \
+        REQUIRE_TENANT(name, executable, graph, parameters);                                       \
+        if (!parameters) return cuda.name(executable, graph, parameters);                          \
+        struct footprint *footprint;                                                               \
+        TRY(graphs_measure(graph, &footprint));                                                    \
+        struct backing backing;                                                                    \
+        CUresult result =                                                                          \
+            graphs_begin_backing(&backing, parameters->flags & CU_GRAPH_UPLOAD ? footprint : NULL, \
+                                 meaning(parameters->upload_stream));                              \
+        if (result == CUDA_SUCCESS)                                                                \
+            result = graphs_end_backing(&backing, cuda.name(executable, graph, parameters));       \
+        else                                                                                       \
+            parameters->result = CU_INSTANTIATE_ERROR;                                             \
+        return keep(result, executable, footprint);                                                \
+    }
+
+static CUresult begin_backing(struct backing *backing, CUgraphExec executable, CUstream stream) {
+    const struct footprint *footprint = graphs_footprint(executable);
+    return graphs_begin_backing(
+        backing, footprint && !stream_is_capturing(stream) ? footprint : NULL, stream);
+}
+
+#define UPLOAD(name, meaning)                                               \
+    CUresult name(CUgraphExec executable, CUstream stream) {                \
+        REQUIRE_CUDA(name);                                                 \
+        struct backing backing;                                             \
+        TRY(begin_backing(&backing, executable, meaning(stream)));          \
+        return graphs_end_backing(&backing, cuda.name(executable, stream)); \
+    }
+
+#define LAUNCH(name, meaning)                                                                  \
+    CUresult name(CUgraphExec executable, CUstream stream) {                                   \
+        REQUIRE_CUDA(name);                                                                    \
+        struct backing backing;                                                                \
+        TRY(begin_backing(&backing, executable, meaning(stream)));                             \
+        struct lane *lane = executable && tenant_is_metered()                                  \
+                                ? meter_enter_slowly(meaning(stream), executable)              \
+                                : NULL;                                                        \
+        return graphs_end_backing(&backing, meter_leave(lane, cuda.name(executable, stream))); \
+    }
+
+INSTANTIATE_AND_UPLOAD(cuGraphInstantiateWithParams, legacy)
+INSTANTIATE_AND_UPLOAD(cuGraphInstantiateWithParams_ptsz, per_thread)
+UPLOAD(cuGraphUpload, legacy)
+UPLOAD(cuGraphUpload_ptsz, per_thread)
+LAUNCH(cuGraphLaunch, legacy)
+LAUNCH(cuGraphLaunch_ptsz, per_thread)
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    REQUIRE_CUDA(cuGraphExecDestroy);
+    graphs_remember(executable, NULL);
+    return cuda.cuGraphExecDestroy(executable);
+}
+
+CUresult cuDeviceGraphMemTrim(CUdevice device) {
+    REQUIRE_CUDA(cuDeviceGraphMemTrim);
+    TRY(cuda.cuDeviceGraphMemTrim(device));
+    pools_refresh();
+    return CUDA_SUCCESS;
+}

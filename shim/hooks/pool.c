@@ -1,0 +1,95 @@
+#include "compute/meter.h"
+#include "hooks/hook.h"
+#include "memory/pools.h"
+#include "tenant/cards.h"
+
+CUresult cuMemPoolCreate(CUpool *pool, const CUmemProperties *properties) {
+    REQUIRE_TENANT(cuMemPoolCreate, pool, properties);
+    TRY(cuda.cuMemPoolCreate(pool, properties));
+    pools_add(*pool, card_of_location(properties->location),
+              properties->type == CU_ALLOCATION_MANAGED);
+    return CUDA_SUCCESS;
+}
+
+#define GET_POOL(name)                                                                \
+    CUresult name(CUpool *pool, CUmemLocation *location, int type) {                  \
+        REQUIRE_TENANT(name, pool, location, type);                                   \
+        TRY(cuda.name(pool, location, type));                                         \
+        pools_add(*pool, card_of_location(*location), type == CU_ALLOCATION_MANAGED); \
+        return CUDA_SUCCESS;                                                          \
+    }
+
+GET_POOL(cuMemGetDefaultMemPool)
+GET_POOL(cuMemGetMemPool)
+
+CUresult cuMemPoolDestroy(CUpool pool) {
+    REQUIRE_TENANT(cuMemPoolDestroy, pool);
+    return pools_destroy(pool);
+}
+
+CUresult cuMemPoolTrimTo(CUpool pool, size_t keep_bytes) {
+    REQUIRE_TENANT(cuMemPoolTrimTo, pool, keep_bytes);
+    TRY(cuda.cuMemPoolTrimTo(pool, keep_bytes));
+    pools_refresh();
+    return CUDA_SUCCESS;
+}
+
+// With no `handle`, the pool is the current one of the stream's device. The growth is left with no
+// pool if the call takes nothing now: in a capture it only makes a node of a graph.
+static CUresult begin(struct growth *growth, const CUpool *handle) {
+    struct context *context;
+    TRY(context_of(handle_of_stream(growth->stream, current_handle()), &context));
+    if (!context || !growth->bytes || stream_is_capturing(growth->stream)) return CUDA_SUCCESS;
+    CUpool current = NULL;
+    if (!handle) {
+        RELAXED_SCOPE();
+        CUDA_CALL(cuDeviceGetMemPool, &current, context->device);
+    }
+    TRY(pools_find(handle ? *handle : current, context, &growth->pool));
+    return !growth->pool || pools_begin_growth(growth) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+static CUresult end(const struct growth *growth, CUresult result, const CUdeviceptr *address) {
+    if (!growth->pool) return result;
+    bool fits = pools_end_growth(growth, result, result == CUDA_SUCCESS ? *address : 0);
+    if (fits || result != CUDA_SUCCESS) return result;
+    // The pool grew where it had room, as a fragmented one may. Take back what we can.
+    cuMemFreeAsync(*address, growth->stream);
+    pools_make_room(growth->card, 0);
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+#define ALLOCATE(name, meaning, handle, parameters, arguments)                            \
+    CUresult name parameters {                                                            \
+        REQUIRE_TENANT(name, UNPACK arguments);                                           \
+        struct growth growth = {.stream = meaning(stream), .bytes = address ? bytes : 0}; \
+        TRY(begin(&growth, handle));                                                      \
+        return end(&growth, cuda.name arguments, address);                                \
+    }
+
+#define FREE(name, meaning)                                             \
+    CUresult name(CUdeviceptr address, CUstream stream) {               \
+        REQUIRE_TENANT(name, address, stream);                          \
+        struct block block;                                             \
+        bool is_block = blocks_take(address, &block);                   \
+        struct pool *pool = is_block ? NULL : pools_take(address);      \
+        CUresult result = cuda.name(address, stream);                   \
+        if (!is_block)                                                  \
+            pools_freed(pool, address, meaning(stream), result);        \
+        else if (result == CUDA_SUCCESS || !blocks_add(address, block)) \
+            pools_defer(block, meaning(stream));                        \
+        return result;                                                  \
+    }
+
+// clang-format off
+#define STREAM_ORDERED(suffix, meaning) \
+    ALLOCATE(cuMemAllocAsync##suffix, meaning, NULL, \
+             (CUdeviceptr *address, size_t bytes, CUstream stream), (address, bytes, stream)) \
+    ALLOCATE(cuMemAllocFromPoolAsync##suffix, meaning, &pool, \
+             (CUdeviceptr *address, size_t bytes, CUpool pool, CUstream stream), \
+             (address, bytes, pool, stream)) \
+    FREE(cuMemFreeAsync##suffix, meaning)
+// clang-format on
+
+STREAM_ORDERED(, legacy)
+STREAM_ORDERED(_ptsz, per_thread)

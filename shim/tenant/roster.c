@@ -1,0 +1,34 @@
+#include "tenant/roster.h"
+
+#include <stdlib.h>
+
+#include "compute/recent.h"
+#include "memory/hidden.h"
+#include "tenant/files.h"
+
+struct roster *roster_of(int card) {
+    struct roster *roster = malloc(sizeof *roster);
+    if (!roster) return NULL;
+    roster->count = 0;
+    roster->percent = 0;
+    if (card < 0) return roster;
+    ledger_reap(tenant.ledger, card, NULL);
+    uint64_t namespace = own_pid_namespace();
+    for (uint32_t index = 0, span = ledger_span(tenant.ledger); index < span; index++) {
+        const struct ledger_slot *slot = &tenant.ledger->slots[index];
+        struct member member = {slot->pid, memory_of(slot, card, index),
+                                recent_percent(&slot->cards[card])};
+        roster->percent += member.percent;
+        if (member.bytes && slot->pid_namespace == namespace)
+            roster->members[roster->count++] = member;
+    }
+    return roster;
+}
+
+struct member *roster_find(struct roster *roster, unsigned pid) {
+    for (unsigned i = 0; i < roster->count; i++)
+        if (roster->members[i].pid == pid) return &roster->members[i];
+    return NULL;
+}
+
+void roster_free(struct roster **roster) { free(*roster); }

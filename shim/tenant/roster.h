@@ -1,0 +1,23 @@
+// The tenant's processes on a card, as a tool inside the tenant should see them.
+#pragma once
+
+#include "layout.h"
+
+struct roster {
+    unsigned count;
+    double percent; // of the card's time in the last second, with that of processes not listed
+    struct member {
+        unsigned pid;
+        uint64_t bytes;
+        double percent;
+    } members[MAX_SLOTS];
+};
+
+// Those that hold memory, and whose pids mean something in this pid namespace. Empty for a card
+// that is not the tenant's. NULL if the host is out of memory.
+struct roster *roster_of(int card);
+struct member *roster_find(struct roster *roster, unsigned pid);
+
+void roster_free(struct roster **roster);
+
+#define ROSTER_SCOPE __attribute__((cleanup(roster_free))) struct roster *
