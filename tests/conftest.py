@@ -95,11 +95,9 @@ def compiled(tmp_path_factory):
     directory = tmp_path_factory.mktemp("programs")
     built = {}
 
-    def build(name, *extra, include="simulator"):
+    def build(name, *extra):
         if name not in built:
-            target = native.Target(
-                name, (f"tests/programs/{name}.c",), include, ("-ldl", "-lpthread")
-            )
+            target = native.program_of_tests(name)
             inputs = extra or [paths.SIMULATOR_DRIVER / "libcuda.so.1"]
             built[name] = native.build(target, directory, extra=inputs)
         return built[name]
@@ -109,7 +107,7 @@ def compiled(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def needs():
-    """Skips a test that lacks something, except in CI, where nothing may be lacking."""
+    """Skips a test that lacks something, except in CI, where it fails."""
 
     def check(present, what):
         if not present:

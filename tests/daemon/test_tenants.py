@@ -89,6 +89,18 @@ def test_the_daemon_corrects_a_context_that_was_charged_by_estimate(node, run):
     assert program.fill(8 * MIB) == 2 * GIB - 600 * MIB
 
 
+def test_growth_that_no_call_reveals_is_charged_and_an_overshoot_is_shown(node, run):
+    program = run("--name", "t", "--memory", "1Gi").opened()
+    assert program.fill(16 * MIB) == GIB - CONTEXT
+    program.must("cuCtxSetLimit", 0, 1024)  # 160 MiB of stacks
+    eventually(
+        lambda: metrics(node, tenant="t")["vgpud_tenant_memory_overshoot_bytes"] == 160 * MIB
+    )
+    assert program.memory() == (0, GIB)
+    program.must("cuDevicePrimaryCtxReset_v2", 0)
+    eventually(lambda: card_of(node, "t").memory_used_bytes == 0)
+
+
 def test_limits_hold_with_the_daemon_killed_and_a_new_one_takes_the_tenant_up(node, run):
     program, short_lived = (
         run("--name", "t", "--memory", "2Gi").opened(),

@@ -1,13 +1,14 @@
 """What the shim charges and allows, against the simulator's truth, with no daemon."""
 
 import os
+import struct
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
-from tests.support.driver import GLOBAL, MS, OK, OUT, RELAXED, THREAD_LOCAL, US, in_thread
+from tests.support.driver import GLOBAL, MIB, MS, OK, OUT, RELAXED, THREAD_LOCAL, US, in_thread
 from tests.support.program import eventually
 from vgpud import paths
 
@@ -80,6 +81,19 @@ def streams_that_end_with_work_queued(gpu):
         gpu.must("cuStreamDestroy_v2", stream)
 
 
+def copies_and_fills_on_the_card(gpu):
+    address = gpu.must("cuMemAlloc_v2", OUT, MIB)
+    count = 512 * MS
+    flat = struct.pack("QQi4xQQQQ", 0, 0, 4, 0, address, 0, 0) * 2 + struct.pack("QQ", count, 1)
+    for _ in range(10):
+        gpu.must("cuMemcpyDtoDAsync_v2_ptsz", address, address, count, 0)
+        gpu.must("cuMemcpy", address, address, count)
+        gpu.must("cuMemcpy2D_v2", flat)
+        gpu.must("cuMemsetD8_v2", address, 0, count)
+        gpu.must("cuMemcpyAsync", address, 8, count, 0)  # from the host: a wait, and no work
+        time.sleep(0.01)
+
+
 @pytest.mark.parametrize(
     "work",
     [
@@ -88,6 +102,7 @@ def streams_that_end_with_work_queued(gpu):
         threads_on_one_stream,
         pauses_after_syncs,
         streams_that_end_with_work_queued,
+        copies_and_fills_on_the_card,
     ],
 )
 def test_the_charge_is_the_time_that_ran(tenant, machine, work):
@@ -97,6 +112,29 @@ def test_the_charge_is_the_time_that_ran(tenant, machine, work):
     program.sync()
     assert_charged_as_run(holder, machine)
     assert holder.totals().estimated_batches == 0
+
+
+def test_the_oldest_launch_forms_and_one_over_several_cards_are_charged(tenant, machine):
+    def launch_on_both(gpu):
+        launches = b""
+        for device in (0, 1):
+            gpu.open(device)
+            module = gpu.must("cuModuleLoadData", OUT, b"image")
+            function = gpu.must("cuModuleGetFunction", OUT, module, b"ten_microseconds")
+            launches += struct.pack("Q7I4xQQ", function, *[1] * 6, 0, gpu.stream(), 0)
+        for _ in range(100):
+            gpu.must("cuLaunchCooperativeKernelMultiDevice", launches, 2, 0)
+        for device, call in ((0, ()), (1, ("cuLaunch",)), (1, ("cuLaunchGridAsync", 1, 1, 0))):
+            gpu.open(device)
+            for _ in range(500 * bool(call)):
+                gpu.must(call[0], function, *call[1:])
+            gpu.sync()
+
+    holder = tenant(max_cores=99, cards=(0, 1))
+    holder.start().do(launch_on_both)
+    assert [card.busy_ns for card in machine.truth().cards] == [MS, 11 * MS]
+    assert holder.totals(0).charged_ns >= MS
+    assert holder.totals(1).charged_ns >= 11 * MS
 
 
 def test_a_pause_that_we_do_not_see_is_not_billed_and_hides_no_work(tenant, machine):

@@ -6,9 +6,12 @@ from tools import native
 from vgpud.store import layout
 
 STRUCTS = [
-    each for each in vars(layout).values()
-    if isinstance(each, type) and issubclass(each, ctypes.Structure) and each is not ctypes.Structure
-]  # fmt: skip
+    each
+    for each in vars(layout).values()
+    if isinstance(each, type)
+    and issubclass(each, ctypes.Structure)
+    and each is not ctypes.Structure
+]
 
 
 def c_name(struct):

@@ -5,6 +5,7 @@ import marshal
 import os
 import pickle
 import re
+import struct
 import sys
 import threading
 import time
@@ -17,10 +18,24 @@ CONTEXT = 256 * MIB
 OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 0, 1, 2, 3, 100
 INVALID_CONTEXT, NOT_FOUND, NOT_READY, NOT_PERMITTED = 201, 500, 600, 800
 GLOBAL, THREAD_LOCAL, RELAXED = 0, 1, 2
+DEVICE, HOST, HOST_NUMA, PART_OF_DEVICE = 1, 2, 3, 6
 OUT = "<out>"
 """Stands for a pointer to 8 bytes, whose value is returned after the status."""
 
 _VERSIONS = {"_v3": 11040, "_v4": 12050}
+
+
+def properties(location, kind=1):
+    return struct.pack("iiii72x", kind, 0, *location)
+
+
+def array_shape(width, height=0, depth=0, form=0x20, channels=4, flags=0):
+    return struct.pack("QQQiII4x", width, height, depth, form, channels, flags)
+
+
+def tile(array, level, handle=None):
+    """Maps the handle there, or unmaps."""
+    return struct.pack("i4xQi4xI28xiiQ24x", 0, array, 0, level, 1 if handle else 2, 0, handle or 0)
 
 
 def in_thread(function):
@@ -53,7 +68,7 @@ class Driver:
             ("cuGetProcAddress", own_version, 0),
             (
                 base,
-                _VERSIONS.get(suffix, 12030 if base != "cuCtxCreate" else 3020),
+                _VERSIONS.get(suffix, own_version if base != "cuCtxCreate" else 3020),
                 2 * bool(stream),
             ),
         ):
@@ -135,9 +150,34 @@ class Driver:
         graph = self.must("cuStreamEndCapture", stream, OUT)
         return self.must("cuGraphInstantiateWithFlags", OUT, graph, 0)
 
-    def do(self, code, constants, *arguments):
+    def create(self, count, location=(DEVICE, 0)):
+        """Virtual memory: the status and the handle."""
+        return self.call("cuMemCreate", OUT, count, properties(location), 0)
+
+    def map(self, handle, count):
+        address = self.must("cuMemAddressReserve", OUT, count, 0, 0, 0)
+        self.must("cuMemMap", address, count, 0, handle, 0)
+        return address
+
+    def pool(self, location=(DEVICE, 0), keep=0):
+        pool = self.must("cuMemPoolCreate", OUT, properties(location))
+        self.must("cuMemPoolSetAttribute", pool, 4, struct.pack("Q", keep))
+        return pool
+
+    def allocating_graph(self, stream, *counts, free=True, ns=MS, flags=0):
+        """A graph that allocates, works and frees, for each count in turn; and the last address."""
+        self.must("cuStreamBeginCapture_v2", stream, GLOBAL)
+        for count in counts:
+            address = self.must("cuMemAllocAsync", OUT, count, stream)
+            assert self.launch(ns, stream) == OK
+            if free:
+                self.must("cuMemFreeAsync", address, stream)
+        graph = self.must("cuStreamEndCapture", stream, OUT)
+        return self.must("cuGraphInstantiateWithFlags", OUT, graph, flags), address
+
+    def do(self, code, defaults, constants, *arguments):
         names = {**globals(), **constants, "os": os, "time": time}
-        return types.FunctionType(marshal.loads(code), names)(self, *arguments)
+        return types.FunctionType(marshal.loads(code), names, None, defaults)(self, *arguments)
 
 
 def serve():

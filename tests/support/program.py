@@ -63,7 +63,9 @@ class Program:
             for name, value in function.__globals__.items()
             if name.isupper() and isinstance(value, int | str | bytes)
         }
-        self.send("do", marshal.dumps(function.__code__), constants, *arguments)
+        self.send(
+            "do", marshal.dumps(function.__code__), function.__defaults__, constants, *arguments
+        )
 
     def do(self, function, *arguments):
         self.begin(function, *arguments)

@@ -1,0 +1,106 @@
+import os
+import random
+import select
+import shutil
+import signal
+import subprocess
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tests.support.driver import CONTEXT, GIB, MIB, OK, OUT_OF_MEMORY
+from tools import native
+from vgpud import paths
+
+
+def run_to_the_end(command, environment):
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    return float(result.stdout) * MIB
+
+
+def test_a_million_allocations_end_where_they_began(compiled, tenant, environment, machine):
+    machine.set(instant=True)
+    holder = tenant(GIB, max_cores=99)
+    assert (
+        run_to_the_end([compiled("churn"), "2", "500000"], environment | holder.variables)
+        == CONTEXT
+    )
+    assert holder.totals().refused_allocations > 0
+    assert machine.truth().cards[0].peak_bytes <= GIB
+
+
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+def test_under_sanitizers(tenant, environment, machine, tmp_path, needs, sanitizer):
+    gcc = needs(shutil.which("gcc"), "gcc")
+    checked = (gcc, "-g", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all")
+    # A sanitizer calls dlsym before it is ready for the checks that it adds to our code.
+    early = {"shim/loader.c", "shim/hooks/dlsym.c"}
+    plain = native.Target("early.o", tuple(early), "shim", ("-r",))
+    rest = replace(native.SHIM, patterns=tuple(set(native.SHIM.sources()) - early))
+    shim = native.build(rest, tmp_path, checked, [native.build(plain, tmp_path, [gcc])])
+    driver = paths.SIMULATOR_DRIVER / "libcuda.so.1"
+    churn = native.build(native.program_of_tests("churn"), tmp_path, checked, [driver])
+
+    machine.set(launch_ns=0, event_host_ns=0)
+    holder = tenant(2 * GIB, max_cores=90)
+    variables = (
+        environment | holder.variables | {"LD_PRELOAD": str(shim), "LSAN_OPTIONS": "detect_leaks=0"}
+    )
+    # The simulator is not instrumented, so its lock can't be seen, nor hide a race of the shim's.
+    (tmp_path / "ignore").write_text("called_from_lib:libcuda.so.1\n")
+    variables["TSAN_OPTIONS"] = f"suppressions={tmp_path / 'ignore'}"
+    # Older sanitizers can't cope with the address randomization of newer kernels.
+    assert run_to_the_end(["setarch", "-R", churn, "6", "3000"], variables) == CONTEXT
+    assert machine.truth().cards[0].peak_bytes <= 2 * GIB
+
+
+def test_a_thousand_kills_leak_nothing_and_block_nobody(
+    compiled, tenant, environment, machine, stack
+):
+    machine.set(instant=True, context_bytes=16 * MIB)
+    holder = tenant(2 * GIB, max_cores=99)
+    survivor = holder.start().opened()
+
+    def start_victim():
+        command = [compiled("churn"), "2", "1000000000"]
+        victim = subprocess.Popen(
+            command, env=environment | holder.variables, stderr=subprocess.DEVNULL
+        )
+        stack.callback(victim.wait)
+        stack.callback(victim.kill)
+        return victim
+
+    chance, endings = random.Random(1), Counter()
+    for _ in range(500):
+        for victim in [start_victim(), start_victim()]:
+            select.select([], [], [], chance.uniform(0, 0.006))  # the moment of death, not a wait
+            victim.kill()
+            endings[victim.wait()] += 1
+        assert survivor.memory() == (2 * GIB - 16 * MIB, 2 * GIB)
+    assert endings[-signal.SIGKILL] > 950  # the rest found no room for a context
+    assert sum(each.cards[0].peak_bytes > 16 * MIB for each in machine.truth().processes) > 100
+    assert survivor.fill(16 * MIB) == 2 * GIB - 16 * MIB
+
+
+@pytest.mark.parametrize("room_for", [300, 200])
+def test_three_hundred_processes_start_at_once(
+    compiled, tenant, environment, machine, stack, room_for
+):
+    machine.set(context_bytes=16 * MIB, context_ns=20_000_000)
+    limit = room_for * 48 * MIB
+    variables = environment | tenant(limit).variables
+    (gate, opener), (stay, dismiss), (answers, reporter) = os.pipe(), os.pipe(), os.pipe()
+    # Each waits in a shell for the gate to close, so that all of them begin together.
+    command = ["sh", "-c", 'read go <&2; exec "$0" hold', compiled("churn")]
+    pipes = {"stdin": stay, "stdout": reporter, "stderr": gate}
+    for _ in range(300):
+        stack.enter_context(subprocess.Popen(command, env=variables, **pipes))
+    stack.callback(os.close, dismiss)
+    for descriptor in (gate, opener, stay, reporter):
+        os.close(descriptor)
+    with os.fdopen(answers) as lines:
+        results = Counter(int(lines.readline()) for _ in range(300))
+    assert set(results) == ({OK} if room_for == 300 else {OK, OUT_OF_MEMORY})
+    assert limit - 48 * MIB < machine.truth().cards[0].peak_bytes <= limit
