@@ -17,6 +17,7 @@ int main(int count, char **words) {
     // The libraries named, of which the first is the one asked by its handle.
     void *first = NULL;
     for (char **word = words + 1; count > 1 && *word; word++) {
+        // NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): loading these is its job
         void *library = dlopen(*word, RTLD_LAZY | RTLD_GLOBAL);
         if (!first) first = library;
     }
