@@ -22,6 +22,8 @@ enum {
     HIDDEN_KIB_BITS = 40,
 };
 
+enum manners { MANNERS_NONE, MANNERS_POLITE, MANNERS_YIELDING };
+
 struct file_header {
     uint64_t magic;
     uint32_t version;
@@ -34,7 +36,7 @@ struct policy_card {
     _Atomic uint32_t ceiling_ppm;
     _Atomic uint32_t rate_ppm; // at which the bucket fills now
     _Atomic uint32_t fit_ppm;  // scales every charge, so that the card's charges match its use
-    _Atomic uint32_t polite;   // keep the queue short: a tenant of higher priority is at work
+    _Atomic uint32_t manners;  // toward a tenant of higher priority that is at work
     uint8_t spare[88];
 };
 
@@ -83,7 +85,8 @@ struct ledger_usage {
     _Atomic uint64_t changes_begun;
     _Atomic uint64_t changes_ended;
     _Atomic uint64_t guessing; // a context is being made, and its reservation is a guess
-    uint8_t spare_memory[16];
+    uint8_t spare_memory[8];
+    _Atomic int64_t due_ns;    // when its batches should be done; 0 if none, or with one card
     _Atomic uint64_t busy_ns;  // between the events of its batches
     _Atomic uint64_t clean_ns; // the part of that taken as uncontended
     _Atomic uint64_t slept_ns; // in debt

@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
@@ -115,3 +116,8 @@ def needs():
         return present
 
     return check
+
+
+def pytest_sessionstart():
+    # A shell's background job ignores SIGINT, and would pass that on to the programs we signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)

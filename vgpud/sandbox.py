@@ -67,9 +67,11 @@ class Sandbox:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def start_daemon(self) -> None:
+    def start_daemon(self, *, wait: bool = True) -> None:
         with self.log.open("ab") as log:
             self.daemon = self.spawn([*VGPUD, "serve"], stdout=log, stderr=log)
+        if not wait:
+            return
         deadline = time.monotonic() + START_SECONDS
         while self.daemon.poll() is None and time.monotonic() < deadline:
             try:

@@ -10,7 +10,7 @@ enum { PLAIN_STARTS = 300 };
 
 // Says when it has its first memory, and stays until its input ends.
 static void allocate_first(void) {
-    open_first_device();
+    open_device(0);
     CUdeviceptr address;
     MUST(cuMemAlloc_v2(&address, MIB));
     char byte = 0;

@@ -8,7 +8,7 @@ static CUfunction spin;
 
 static void prepare_kernel(long argument) {
     (void)argument;
-    spin = load_spin();
+    spin = load_kernel("spin");
 }
 
 // On the default stream, as PyTorch launches.

@@ -12,7 +12,7 @@ enum { TRACED_REPEATS = 2000, IDLE_SECONDS = 2 };
 
 // SIGURG, which does nothing by default, marks three points: an empty stretch, then the work.
 static void be_traced(const struct operation *operation, long argument) {
-    open_first_device();
+    open_device(0);
     operation->prepare(argument);
     for (int64_t until = now_ns() + 400 * MS; now_ns() < until;) operation->repeat(100);
     if (ptrace(PTRACE_TRACEME, 0, NULL, NULL) != 0) _exit(1);
@@ -48,10 +48,10 @@ static long wake_ups(void) {
 }
 
 void watch_idle(void) {
-    open_first_device();
+    open_device(0);
     CUdeviceptr address;
     MUST(cuMemAlloc_v2(&address, MIB));
-    MUST(launch_spin(load_spin(), NULL, 0));
+    MUST(launch_spin(load_kernel("spin"), NULL, 0));
     MUST(cuCtxSynchronize());
     long before = wake_ups();
     nap(IDLE_SECONDS * SECOND);

@@ -51,7 +51,7 @@ static void *measure(void *output) {
 
 void time_operation(const struct operation *operation, long argument, int threads) {
     shared.operation = operation;
-    shared.context = open_first_device();
+    shared.context = open_device(0);
     shared.driver_calls = (uint64_t (*)(void))dlsym(RTLD_DEFAULT, "simThreadCalls");
     if (!shared.driver_calls || threads < 1 || threads > MOST_THREADS) exit(2);
     operation->prepare(argument);

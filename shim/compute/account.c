@@ -3,22 +3,13 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "compute/bucket.h"
 #include "compute/recent.h"
 #include "context.h"
 #include "log.h"
 #include "tenant/tenant.h"
 
-// A batch aims at this much GPU time. Its two events then cost 0.3% beside 20 us kernels.
-#define BATCH_NS (2 * MS)
-// An eighth of a slice, so that the queue runs dry and the card's turn ends early.
-#define POLITE_BATCH_NS (250 * US)
 // A start event fires only once the context runs, so a fresh batch's first turn is undisturbed.
 #define CLEAN_NS MS
-// A kernel may be waiting for the very launch that we hold back.
-#define PATIENCE_NS (250 * MS)
-// With IN_FLIGHT, this bounds what a sudden jump in cost can overrun.
-enum { MOST_LAUNCHES = 64, IN_FLIGHT = 2 };
 
 struct visit visit_begin(const struct context *context, CUcontext current) {
     struct visit visit = {.mode = relax_captures()};
@@ -112,6 +103,7 @@ static void settle(struct context *context, struct batch *batch, struct terms te
         if (batch->launches && !batch->stale) shared->estimated_batches++;
     }
     if (batch->launches) learn_cost(account, batch, ns);
+    account->last_batch_ns = ns;
     int64_t clean = batch->fresh ? MIN(ns, CLEAN_NS) : 0;
     int64_t charge = (int64_t)(terms.fit * ((double)clean + terms.own * (double)(ns - clean)));
     bucket_draw(context->card, charge - batch->prepaid_ns);
@@ -139,7 +131,7 @@ static bool is_running(const struct batch *batch) {
 }
 
 // Oldest first. Batches that we gave up on do not hold up those behind them.
-static void settle_finished(struct context *context, struct terms terms) {
+void account_settle_locked(struct context *context, struct terms terms) {
     struct account *account = &context->account;
     int kept = 0;
     bool blocked = false;
@@ -154,36 +146,14 @@ static void settle_finished(struct context *context, struct terms terms) {
         kept++;
     }
     account->pending_count = kept;
+    if (!kept && bucket_spans_cards()) POKE(tenant.slot->cards[context->card].due_ns, 0);
 }
 
 void account_settle(struct context *context) {
     if (!lock_try(&context->account.lock)) return;
     if (context->account.pending_count)
-        settle_finished(context, bucket_terms(context->card, now_ns()));
+        account_settle_locked(context, bucket_terms(context->card, now_ns()));
     lock_release(&context->account.lock);
-}
-
-// The oldest batch that a launch must wait for, if too many are in flight.
-static struct batch *in_the_way(struct account *account, int allowed) {
-    struct batch *oldest = NULL;
-    int count = 0;
-    for (int i = account->pending_count; i-- > 0;) {
-        if (account->pending[i].overdue) continue;
-        oldest = &account->pending[i];
-        count++;
-    }
-    return count > allowed ? oldest : NULL;
-}
-
-// Whether to wait for the GPU, and for how long before looking again.
-static int64_t queue_rest(struct account *account, struct terms terms, int64_t waited) {
-    struct batch *oldest = in_the_way(account, terms.polite ? 0 : IN_FLIGHT);
-    if (!oldest) return 0;
-    int64_t expected = oldest->launches * oldest->cost_ns;
-    if (waited < PATIENCE_NS + 4 * expected) return MAX(10 * US, MIN(expected / 2, MS));
-    log_debug("gave up waiting for a batch after %" PRId64 " ms", waited / MS);
-    for (int i = 0; i < account->pending_count; i++) account->pending[i].overdue = true;
-    return 0;
 }
 
 static void take_events(struct account *account, struct span *span) {
@@ -191,37 +161,10 @@ static void take_events(struct account *account, struct span *span) {
     span->end = take_event(account);
 }
 
-int account_open(struct context *context, struct batch *batch) {
-    struct account *account = &context->account;
-    int card = context->card;
-    int64_t now = now_ns();
-    int64_t waited = 0;
-    for (;;) {
-        struct terms terms = bucket_terms(card, now);
-        lock_take(&account->lock);
-        settle_finished(context, terms);
-        int64_t for_gpu = queue_rest(account, terms, waited);
-        int64_t for_debt = for_gpu ? 0 : bucket_rest(now);
-        if (!for_gpu && !for_debt) {
-            batch->fresh = !account->pending_count;
-            batch->cost_ns = expected_cost(account, batch->graph);
-            take_events(account, &batch->spans[0]);
-            lock_release(&account->lock);
-            int64_t size = (terms.polite ? POLITE_BATCH_NS : BATCH_NS) / batch->cost_ns;
-            return batch->graph ? 1 : (int)MAX(1, MIN(size, MOST_LAUNCHES));
-        }
-        lock_release(&account->lock);
-
-        int64_t before = now;
-        if (for_gpu) bucket_begin_wait(card);
-        nap(for_gpu + for_debt);
-        if (for_gpu) bucket_end_wait(card);
-        now = now_ns();
-        if (for_gpu)
-            waited += now - before;
-        else
-            bucket_count_sleep(card, before, now);
-    }
+void account_begin(struct account *account, struct batch *batch) {
+    batch->fresh = !account->pending_count;
+    batch->cost_ns = expected_cost(account, batch->graph);
+    take_events(account, &batch->spans[0]);
 }
 
 void account_add_stream(struct context *context, struct batch *batch, CUstream stream) {
@@ -246,6 +189,11 @@ void account_close(struct context *context, struct batch *batch) {
 
     LOCK_SCOPE(&account->lock);
     bucket_draw(context->card, batch->prepaid_ns);
+    if (bucket_spans_cards()) {
+        _Atomic int64_t *due = &tenant.slot->cards[context->card].due_ns;
+        int64_t now = now_ns();
+        POKE(*due, MAX(PEEK(*due), now) + batch->launches * batch->cost_ns);
+    }
     if (account->pending_count < PENDING_BATCHES) {
         memcpy(&account->pending[account->pending_count++], batch, batch_bytes(batch));
     } else {
@@ -257,7 +205,7 @@ void account_close(struct context *context, struct batch *batch) {
 void account_hold(struct context *context) {
     VISIT_SCOPE(context, context->handle);
     lock_take(&context->account.lock);
-    settle_finished(context, bucket_terms(context->card, now_ns()));
+    account_settle_locked(context, bucket_terms(context->card, now_ns()));
 }
 
 void account_release(struct context *context, bool ended) {
@@ -266,6 +214,7 @@ void account_release(struct context *context, bool ended) {
         for (int i = 0; i < account->pending_count; i++)
             tenant.ledger->cards[context->card].charged_ns +=
                 (uint64_t)account->pending[i].prepaid_ns;
+        tenant.slot->cards[context->card].due_ns = 0;
         account->life++;
         account->pending_count = account->spare_count = account->timeline.count = 0;
         account->anchor = NULL;

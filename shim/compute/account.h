@@ -1,9 +1,13 @@
 // A context's closed batches: prepaid at an estimate, then settled by what their events measured.
 #pragma once
 
+#include "compute/bucket.h"
 #include "compute/timeline.h"
 #include "cuda_abi.h"
 #include "lock.h"
+
+// A batch aims at this much GPU time. Its two events then cost 0.3% beside 20 us kernels.
+#define BATCH_NS (2 * MS)
 
 enum { BATCH_STREAMS = 8, PENDING_BATCHES = 64, SPARE_EVENTS = 64, GRAPH_COSTS = 256 };
 
@@ -28,6 +32,7 @@ struct account {
     _Atomic uint64_t life; // grows when the context ends, and its events with it
     int64_t cost_ns;       // of a launch; 0 until one is timed
     int64_t graph_cost_ns; // of the graph timed last: the guess for a new one
+    int64_t last_batch_ns;
     int pending_count, spare_count;
     // Events tell only differences, so the last one settled is kept, with its place in time.
     CUevent anchor;
@@ -59,8 +64,10 @@ void visit_end(const struct visit *visit);
 
 // These need a visit.
 
-// Waits until few batches are in flight and the tenant is out of debt. Gives the batch's size.
-int account_open(struct context *context, struct batch *batch);
+// These two also need the lock.
+void account_settle_locked(struct context *context, struct terms terms);
+void account_begin(struct account *account, struct batch *batch);
+
 void account_add_stream(struct context *context, struct batch *batch, CUstream stream);
 // Records the end events, unless the batch is untimed, and prepays.
 void account_close(struct context *context, struct batch *batch);

@@ -8,6 +8,8 @@
 // A tenant in debt rests until it can run for this long times its rate. The daemon's correction
 // holds only for runs that span many of the card's slices.
 #define RUN_NS (40 * MS)
+// Each rest of a job on several cards costs it a little time in collectives.
+#define SPANNING_RUN_NS (120 * MS)
 #define LONGEST_NAP_NS (10 * MS)
 // With the daemon silent, nobody would end politeness; later its rate is too old to trust.
 #define POLITE_FOR_NS SECOND
@@ -21,19 +23,24 @@ static struct process_card {
     _Atomic int64_t slept_until_ns;
 } process[MAX_CARDS];
 
+static atomic_bool spans_cards;
+
 static double fraction(uint32_t ppm) { return ppm && ppm < PPM ? ppm / (double)PPM : 1; }
 
 struct terms bucket_terms(int card, int64_t now) {
     const struct policy_card *policy = &tenant.policy->cards[card];
     double ceiling = fraction(PEEK(policy->ceiling_ppm));
     int64_t heartbeat = PEEK(tenant.policy->heartbeat_ns);
-    if (!heartbeat || now - heartbeat > RATE_FOR_NS) return (struct terms){ceiling, 1, 1, false};
+    if (!heartbeat || now - heartbeat > RATE_FOR_NS)
+        return (struct terms){ceiling, 1, 1, MANNERS_NONE};
     double rate = PEEK(policy->rate_ppm) / (double)PPM;
     return (struct terms){
         .rate = MIN(ceiling, MAX(rate, LEAST_RATE)),
         .fit = fraction(PEEK(policy->fit_ppm)),
         .own = fraction(PEEK(tenant.policy->processes[card][tenant.slot_index].own_ppm)),
-        .polite = PEEK(policy->polite) && now - heartbeat < POLITE_FOR_NS,
+        .manners = now - heartbeat < POLITE_FOR_NS
+                       ? (enum manners)MIN(PEEK(policy->manners), MANNERS_YIELDING)
+                       : MANNERS_NONE,
     };
 }
 
@@ -61,10 +68,9 @@ static int64_t refill(struct ledger_card *bucket, double rate, int64_t now) {
 
 static int64_t rest_on(int card, int64_t now) {
     struct ledger_card *bucket = &tenant.ledger->cards[card];
-    if (PEEK(bucket->balance_ns) == 0 && !PEEK(bucket->refilled_at_ns)) return 0; // never used
     double rate = bucket_terms(card, now).rate;
     int64_t balance = refill(bucket, rate, now);
-    int64_t target = (int64_t)(RUN_NS * rate * (1 - rate));
+    int64_t target = (int64_t)((PEEK(spans_cards) ? SPANNING_RUN_NS : RUN_NS) * rate * (1 - rate));
     // At the full rate only a prepayment that is yet to be refunded can make a debt.
     bool resting = rate < 1 && (balance < 0 || (PEEK(bucket->resting) && balance < target));
     if (resting != PEEK(bucket->resting)) POKE(bucket->resting, resting);
@@ -76,11 +82,26 @@ static int64_t rest_on(int card, int64_t now) {
 // peer's collective spins and is billed, and then they would swap.
 int64_t bucket_rest(int64_t now) {
     int64_t longest = 0;
+    int used = 0;
     for (uint32_t card = 0; card < tenant.card_count; card++) {
+        const struct ledger_card *bucket = &tenant.ledger->cards[card];
+        if (!PEEK(bucket->balance_ns) && !PEEK(bucket->refilled_at_ns)) continue;
         int64_t ns = rest_on((int)card, now);
         longest = MAX(longest, ns);
+        used++;
     }
+    if (used > 1 && !PEEK(spans_cards)) POKE(spans_cards, true);
     return longest;
+}
+
+bool bucket_spans_cards(void) { return PEEK(spans_cards); }
+
+bool bucket_is_ample(int card, struct terms terms) {
+    return (double)PEEK(tenant.ledger->cards[card].balance_ns) > CREDIT_NS * terms.rate / 2;
+}
+
+bool bucket_can_lend(int card, struct terms terms) {
+    return (double)PEEK(tenant.ledger->cards[card].balance_ns) > -CREDIT_NS * terms.rate;
 }
 
 // Time in which several threads or processes slept counts once.

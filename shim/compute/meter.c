@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "compute/bucket.h"
+#include "compute/pace.h"
 #include "loader.h"
 
 // A batch that stays open for this long, twice the GPU time it aims at, holds an unseen wait.
@@ -115,7 +116,7 @@ static void open_batch(struct lane *lane, CUstream stream, CUgraphExec graph, CU
     VISIT_SCOPE(context, current);
     lock_release(&lane->lock);
     struct batch batch = {.graph = graph};
-    int size = account_open(context, &batch);
+    int size = pace_open(context, &batch);
     lock_take(&lane->lock);
     lane->batch = batch;
     lane->tainted = false;
@@ -169,6 +170,19 @@ void meter_close_own(void) {
     if (!lane || !PEEK(lane->open) || lane->launching) return;
     LOCK_SCOPE(&lane->lock);
     close_early(lane);
+}
+
+void meter_settle_other_cards(const struct context *resting) {
+    for (struct lane *lane = lanes; lane; lane = lane->next) {
+        if (lane->owner != THIS_THREAD || lane->context->card == resting->card ||
+            !lock_try(&lane->lock))
+            continue;
+        close_early(lane);
+        lock_release(&lane->lock);
+        if (!PEEK(tenant.slot->cards[lane->context->card].due_ns)) continue;
+        VISIT_SCOPE(lane->context, resting->handle);
+        account_settle(lane->context);
+    }
 }
 
 // A wait often ends the work that another thread launched, as in PyTorch's backward pass.

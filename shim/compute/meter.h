@@ -2,9 +2,9 @@
 //
 // Each thread fills a batch of its own for each context, in a lane, so a launch that joins an open
 // batch touches nothing that another thread writes. Everything dear happens between batches, in
-// account.c. The shim has no thread, so a batch ends only when the program calls in: with the
-// launch that fills it, before a call that waits for the GPU, or, after a pause that we did not
-// see, with one of the next few launches.
+// pace.c and account.c. The shim has no thread, so a batch ends only when the program calls in:
+// with the launch that fills it, before a call that waits for the GPU, or, after a pause that we
+// did not see, with one of the next few launches.
 #pragma once
 
 #include "context.h"
@@ -70,6 +70,8 @@ struct context *meter_begin_wait(CUstream stream);
 void meter_end_wait(struct context *context);
 
 void meter_close_own(void);
+// Of this thread's batches, while it rests in a visit to another context.
+void meter_settle_other_cards(const struct context *resting);
 // Before a stream or a context ends.
 void meter_close_stream(CUstream stream);
 void meter_close_context(const struct context *context);

@@ -135,6 +135,7 @@ static void clear_memory(struct ledger_slot *slot) {
     for (int card = 0; card < MAX_CARDS; card++) {
         struct ledger_usage *usage = &slot->cards[card];
         usage->held_bytes = usage->managed_bytes = usage->guessing = 0;
+        usage->due_ns = 0;
         hidden_store(usage, 0);
     }
 }

@@ -1,5 +1,8 @@
 // Modules and launches. Code is never read. A kernel named "spin" runs for the nanoseconds in its
 // first argument, as the PTX of that name does on a real card; any other runs for 10 us.
+//
+// "collective" stands for one of NCCL's: it keeps its card busy until as many ranks as its second
+// argument says have begun theirs, and then runs like "spin".
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,12 +12,13 @@
 
 struct CUfunction {
     CUmodule module;
-    bool spins;
+    bool spins, meets;
+    uint64_t meetings;
 };
 
 struct CUmodule {
     struct child of;
-    struct CUfunction spin, other;
+    struct CUfunction spin, collective, other;
 };
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
@@ -24,8 +28,10 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     VALID(module && image);
     CUmodule made = malloc(sizeof *made);
     CHECK(made, CUDA_ERROR_OUT_OF_MEMORY);
-    *made =
-        (struct CUmodule){.of = child_of(context), .spin = {made, true}, .other = {made, false}};
+    *made = (struct CUmodule){.of = child_of(context),
+                              .spin = {.module = made, .spins = true},
+                              .collective = {.module = made, .spins = true, .meets = true},
+                              .other = {.module = made}};
     *module = made;
     return CUDA_SUCCESS;
 }
@@ -42,7 +48,9 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     VALID(function && name);
     CHECK(is_live(module), CUDA_ERROR_INVALID_HANDLE);
     TRY(grow_context(module->of.context, (uint64_t)sim.settings->function_bytes));
-    *function = strcmp(name, "spin") == 0 ? &module->spin : &module->other;
+    *function = strcmp(name, "spin") == 0         ? &module->spin
+                : strcmp(name, "collective") == 0 ? &module->collective
+                                                  : &module->other;
     return CUDA_SUCCESS;
 }
 
@@ -54,6 +62,14 @@ static NOINLINE CUresult launch(CUfunction function, bool has_threads, CUstream 
     CHECK(function && is_live(function->module), CUDA_ERROR_INVALID_HANDLE);
     CHECK(function->module->of.context == stream->of.context, CUDA_ERROR_INVALID_HANDLE);
     VALID(has_threads && (!function->spins || (arguments && arguments[0])));
+    if (function->spins && function->meets) {
+        VALID(arguments[1]);
+        CHECK(!stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+        sim.engine.machine->has_collectives = true;
+        uint64_t arrivals = ++function->meetings * *(uint64_t *)arguments[1];
+        submit(stream, (struct operation){.kind = OP_ARRIVE});
+        submit(stream, (struct operation){.kind = OP_MEET, .value = arrivals});
+    }
     return submit_kernel(stream, function->spins ? *(uint64_t *)arguments[0] : DEFAULT_KERNEL_NS);
 }
 

@@ -11,8 +11,7 @@ static CUstream reusable_stream(CUcontext context) {
     return NULL;
 }
 
-CUresult new_stream(CUcontext context, bool blocking, CUstream *stream) {
-    CUstream made = reusable_stream(context);
+static CUresult set_up(CUstream made, CUcontext context, bool blocking, CUstream *stream) {
     if (!made) {
         engine_lock(&sim.engine);
         int queue = queue_open(sim.engine.machine, context->slot);
@@ -30,6 +29,10 @@ CUresult new_stream(CUcontext context, bool blocking, CUstream *stream) {
     made->ordered_at = stream_tail(made);
     *stream = made;
     return CUDA_SUCCESS;
+}
+
+CUresult new_stream(CUcontext context, bool blocking, CUstream *stream) {
+    return set_up(NULL, context, blocking, stream);
 }
 
 CUresult find_stream(CUstream handle, CUstream *stream) {
@@ -58,7 +61,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     CUcontext context;
     TRY(current_context(&context));
     VALID(stream && flags <= CU_STREAM_NON_BLOCKING);
-    return new_stream(context, !flags, stream);
+    return set_up(reusable_stream(context), context, !flags, stream);
 }
 
 CUresult cuStreamDestroy_v2(CUstream stream) {

@@ -44,12 +44,13 @@ struct settings {
 #undef FIELD
 };
 
-enum operation_kind { OP_KERNEL, OP_STAMP, OP_WAIT };
+enum operation_kind { OP_KERNEL, OP_STAMP, OP_WAIT, OP_ARRIVE, OP_MEET };
 
 struct operation {
     int32_t kind;
     int32_t target; // a stamp of the context, or the queue to wait for
-    uint64_t value; // the kernel's time, the stamp's ticket, or the position to wait for
+    uint64_t
+        value; // the kernel's time, the stamp's ticket, or the position or arrivals to wait for
 };
 
 // A stream's work. Positions only grow, also when the queue passes to another stream.
@@ -71,7 +72,8 @@ struct context {
 };
 
 struct holding {
-    int64_t gpu_ns; // time with one of the process's kernels running
+    int64_t gpu_ns;     // time with one of the process's kernels running
+    int64_t meeting_ns; // the part of that in which it only waited for another rank
     uint64_t memory_bytes, peak_bytes, kernels;
 };
 
@@ -107,7 +109,9 @@ struct machine {
     };
     struct settings settings;
     int64_t reaped_at_ns;
+    _Atomic bool has_collectives;
     uint64_t arrivals;
+    uint64_t collective_arrivals;       // a machine has one communicator
     int32_t process_span, context_span; // no record at or past these was ever used
     struct card cards[MAX_CARDS];
     struct context contexts[MAX_CONTEXTS];

@@ -4,10 +4,15 @@
 #include "engine.h"
 
 #define REAP_EVERY_NS (20 * MS)
+// Cards that wait for each other are moved on side by side, this much at a time.
+#define LOCKSTEP_NS (10 * US)
+#define FOR_EVER (INT64_MAX / 4)
 #define LOOK_AHEAD_NS (20 * MS)
 
 static int64_t duration_of(const struct machine *machine, const struct operation *operation) {
     if (operation->kind == OP_KERNEL) return (int64_t)operation->value;
+    if (operation->kind == OP_MEET)
+        return machine->collective_arrivals < operation->value ? FOR_EVER : 0;
     return operation->kind == OP_STAMP ? PEEK(machine->settings.event_gpu_ns) : 0;
 }
 
@@ -55,16 +60,18 @@ static void run(struct machine *machine, int index, int64_t ns) {
     for (int i = 0; i < count; i++)
         active[i] = ready(machine, &machine->queues[context->queues[i]]);
 
-    bool busy = false;
+    bool busy = false, meeting = false;
     card->clock_ns += ns;
     for (int i = 0; i < count; i++) {
         const struct operation *operation = active[i];
         if (!operation) continue;
         struct queue *queue = &machine->queues[context->queues[i]];
         busy |= operation->kind == OP_KERNEL;
+        meeting |= operation->kind == OP_MEET;
         queue->progress_ns += ns;
         if (queue->progress_ns < duration_of(machine, operation)) continue;
         if (operation->kind == OP_KERNEL) process->cards[index].kernels++;
+        if (operation->kind == OP_ARRIVE) machine->collective_arrivals++;
         if (operation->kind == OP_STAMP) {
             struct stamp *stamp = &machine->stamps[card->running][operation->target];
             if (stamp->ticket == operation->value) stamp->time_ns = card->clock_ns;
@@ -72,7 +79,8 @@ static void run(struct machine *machine, int index, int64_t ns) {
         queue->progress_ns = 0;
         queue->head++;
     }
-    if (!busy) return;
+    if (!busy && !meeting) return;
+    if (!busy) process->cards[index].meeting_ns += ns;
     card->busy_ns += ns;
     card->last_pid = (uint32_t)process->pid;
     process->cards[index].gpu_ns += ns;
@@ -118,19 +126,31 @@ static void take_sample(struct card *card) {
     card->sampled_busy_ns = card->busy_ns;
 }
 
+static void advance_card(struct machine *machine, int index, int64_t until) {
+    struct card *card = &machine->cards[index];
+    while (card->clock_ns < until) {
+        int64_t sample_at = card->sampled_at_ns + PEEK(machine->settings.sample_ns);
+        if (card->clock_ns >= sample_at)
+            take_sample(card);
+        else
+            step(machine, index, MIN(until, sample_at));
+    }
+}
+
+static bool has_work(const struct machine *machine) {
+    for (int context = 0; context < machine->context_span; context++)
+        if (next_finish(machine, context, machine->contexts[context].card) != NONE) return true;
+    return false;
+}
+
 void engine_advance(struct engine *engine) {
     struct machine *machine = engine->machine;
     int64_t now = now_ns();
     if (now - machine->reaped_at_ns > REAP_EVERY_NS) engine_reap(engine);
-    for (int index = 0; index < PEEK(machine->settings.cards); index++) {
-        struct card *card = &machine->cards[index];
-        while (card->clock_ns < now) {
-            int64_t sample_at = card->sampled_at_ns + PEEK(machine->settings.sample_ns);
-            if (card->clock_ns >= sample_at)
-                take_sample(card);
-            else
-                step(machine, index, MIN(now, sample_at));
-        }
+    for (int64_t until = machine->cards[0].clock_ns; until < now;) {
+        until = machine->has_collectives && has_work(machine) ? MIN(now, until + LOCKSTEP_NS) : now;
+        for (int index = 0; index < PEEK(machine->settings.cards); index++)
+            advance_card(machine, index, until);
     }
 }
 
@@ -139,7 +159,8 @@ static int64_t work_before(const struct machine *machine, int index, uint64_t po
     const struct queue *queue = &machine->queues[index];
     int64_t work = -queue->progress_ns;
     for (uint64_t at = queue->head; at < MIN(position, queue->tail) && work < LOOK_AHEAD_NS; at++) {
-        if (queue->ring[at % QUEUE_RING].kind == OP_WAIT) break;
+        int kind = queue->ring[at % QUEUE_RING].kind;
+        if (kind == OP_WAIT || kind == OP_MEET) break;
         work += duration_of(machine, &queue->ring[at % QUEUE_RING]);
     }
     return MAX(work, 0);

@@ -36,20 +36,20 @@ static inline void must_succeed(CUresult result, const char *call) {
 
 #define MUST(call) must_succeed(call, #call)
 
-// Makes the first device's primary context current.
-static inline CUcontext open_first_device(void) {
+// Makes the device's primary context current.
+static inline CUcontext open_device(CUdevice device) {
     CUcontext context;
     MUST(cuInit(0));
-    MUST(cuDevicePrimaryCtxRetain(&context, 0));
+    MUST(cuDevicePrimaryCtxRetain(&context, device));
     MUST(cuCtxSetCurrent(context));
     return context;
 }
 
-static inline CUfunction load_spin(void) {
+static inline CUfunction load_kernel(const char *name) {
     CUmodule module;
     CUfunction function;
     MUST(cuModuleLoadData(&module, SPIN_PTX));
-    MUST(cuModuleGetFunction(&function, module, "spin"));
+    MUST(cuModuleGetFunction(&function, module, name));
     return function;
 }
 

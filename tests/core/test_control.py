@@ -71,9 +71,9 @@ def test_lent_time_goes_by_weight():
 @pytest.mark.parametrize(("activity", "polite"), [(FLAT_OUT, True), (IDLE, False)])
 def test_tenants_are_polite_only_while_a_higher_priority_works(activity, polite):
     terms = settled(
-        1.0, high=tenant(20, 20, activity, priority=Priority.HIGH), other=tenant(50, 50, FLAT_OUT)
+        1.0, high=tenant(20, 20, activity, priority=Priority.HIGH), other=tenant(20, 100, FLAT_OUT)
     )
-    assert (terms["high"].polite, terms["other"].polite) == (False, polite)
+    assert (terms["high"].manners, terms["other"].manners) == (False, polite)
 
 
 def test_only_a_tenant_with_the_card_to_itself_goes_unmetered():

@@ -51,10 +51,10 @@ def test_impossible_requests(asked):
 
 def test_the_emptiest_card_is_taken_unless_one_is_named():
     held = [Request("first", cores=10).on(A)]
-    assert place(Request("t", cores=10), rooms(held)).uuid == B.uuid
-    assert place(Request("t", cores=10, gpu="gpu-A"), rooms(held)).uuid == A.uuid
+    assert place(Request("t", cores=10), rooms(held))[0].uuid == B.uuid
+    assert place(Request("t", cores=10, gpus=("gpu-A",)), rooms(held))[0].uuid == A.uuid
     with pytest.raises(AdmissionError, match="GPU-a, GPU-b"):
-        place(Request("t", gpu="GPU-c"), rooms(held))
+        place(Request("t", gpus=("GPU-c",)), rooms(held))
 
 
 def test_a_refusal_says_what_is_free():
@@ -82,7 +82,7 @@ def test_nothing_is_promised_twice_and_nothing_that_fits_is_refused(requests):
         assert min(map(min, left)) >= 0
         request = Request("t", Bytes(gib * GIB), cores)
         if any(gib * GIB <= memory and cores <= free for memory, free in left):
-            held.append(place(request, rooms(held)))
+            held.extend(place(request, rooms(held)))
         else:
             with pytest.raises(AdmissionError):
                 place(request, rooms(held))

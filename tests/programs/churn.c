@@ -72,7 +72,7 @@ static void use_rarely(CUstream *stream, unsigned choice) {
 
 static void *churn(void *seed) {
     unsigned state = (unsigned)(uintptr_t)seed;
-    open_first_device();
+    open_device(0);
     CUstream stream;
     MUST(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
     CUdeviceptr plain[SLOTS] = {0}, pooled[SLOTS] = {0};
@@ -109,8 +109,8 @@ int main(int count, char **words) {
     long threads = count == 3 ? strtol(words[1], NULL, 10) : 0;
     if (threads < 1 || threads > MOST_THREADS) return 2;
     rounds = strtol(words[2], NULL, 10);
-    open_first_device();
-    spin = load_spin();
+    open_device(0);
+    spin = load_kernel("spin");
     MUST(cuMemPoolCreate(&shared_pool, &ON_CARD));
     pthread_t ids[MOST_THREADS];
     for (long i = 0; i < threads; i++) pthread_create(&ids[i], NULL, churn, (void *)(i + 1));

@@ -8,9 +8,10 @@ from http import HTTPStatus
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from vgpud.api import wire
-from vgpud.core.share import Request
+from vgpud.core.share import Change, Request
 from vgpud.errors import AdmissionError, UsageError
 from vgpud.node.node import Node
 
@@ -32,22 +33,33 @@ def _caller_pid(request: web.Request) -> int:
     return int(_CREDENTIALS.unpack(credentials)[0])
 
 
+@web.middleware
+async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (msgspec.DecodeError, UnicodeError, RecursionError, UsageError) as error:
+        return _json(wire.Refusal(str(error)), HTTPStatus.BAD_REQUEST)
+    except AdmissionError as error:
+        return _json(wire.Refusal(str(error)), HTTPStatus.CONFLICT)
+
+
 def application(node: Node) -> web.Application:
     async def status(_: web.Request) -> web.Response:
         return _json(node.snapshot)
 
     async def run(request: web.Request) -> web.Response:
-        try:
-            asked = msgspec.json.decode(await request.read(), type=Request)
-            tenant = node.admit(asked, _caller_pid(request))
-        except (msgspec.DecodeError, UnicodeError, RecursionError, UsageError) as error:
-            return _json(wire.Refusal(str(error)), HTTPStatus.BAD_REQUEST)
-        except AdmissionError as error:
-            return _json(wire.Refusal(str(error)), HTTPStatus.CONFLICT)
+        asked = msgspec.json.decode(await request.read(), type=Request)
+        tenant = node.admit(asked, _caller_pid(request))
         record = tenant.record
         lease = str(tenant.directory.lease)
         return _json(wire.Grant(record.id, record.shares, node.environment_of(tenant), lease))
 
-    app = web.Application(client_max_size=wire.LARGEST_REQUEST_BYTES)
-    app.add_routes([web.get(wire.STATUS, status), web.post(wire.RUN, run)])
+    async def resize(request: web.Request) -> web.Response:
+        change = msgspec.json.decode(await request.read(), type=Change)
+        return _json(wire.Resized(node.resize(change)))
+
+    app = web.Application(client_max_size=wire.LARGEST_REQUEST_BYTES, middlewares=[_refusals])
+    app.add_routes(
+        [web.get(wire.STATUS, status), web.post(wire.RUN, run), web.post(wire.RESIZE, resize)]
+    )
     return app

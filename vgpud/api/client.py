@@ -13,7 +13,7 @@ import msgspec
 
 from vgpud import paths
 from vgpud.api import wire
-from vgpud.core.share import Request
+from vgpud.core.share import Change, Request
 from vgpud.core.snapshot import Snapshot
 from vgpud.errors import AdmissionError, DaemonUnavailableError, UsageError, VgpudError
 
@@ -33,6 +33,9 @@ class Client:
     def run(self, request: Request) -> wire.Grant:
         """The share goes to the calling process."""
         return self._call("POST", wire.RUN, msgspec.json.encode(request), wire.Grant)
+
+    def resize(self, change: Change) -> wire.Resized:
+        return self._call("POST", wire.RESIZE, msgspec.json.encode(change), wire.Resized)
 
     def _call(self, method: str, route: str, body: bytes | None, answer: type[T]) -> T:
         status, content = self._exchange(method, route, body)

@@ -11,6 +11,8 @@ STATUS = "/v1/status"
 """GET gives a `Snapshot`."""
 RUN = "/v1/run"
 """POST takes a `Request`, and gives the calling process a `Grant`, or a `Refusal` (400, 409)."""
+RESIZE = "/v1/resize"
+"""POST takes a `Change`, and gives `Resized` or a `Refusal`."""
 
 LARGEST_REQUEST_BYTES = 64 << 10
 
@@ -21,6 +23,10 @@ class Grant(Struct, frozen=True):
     environment: Environment
     lease: str
     """The tenant lasts while its caller lives or this file is locked."""
+
+
+class Resized(Struct, frozen=True):
+    shares: tuple[Share, ...]
 
 
 class Refusal(Struct, frozen=True):

@@ -11,7 +11,7 @@ import click
 from vgpud import __version__
 from vgpud.errors import VgpudError
 
-COMMANDS = ("demo", "serve", "run", "status", "check-config", "shim-path")
+COMMANDS = ("demo", "serve", "run", "status", "set", "check-config", "shim-path")
 INTERRUPTED = 130
 
 

@@ -59,26 +59,21 @@ def _parsed(
 
 
 _SHARE_FLAGS = (
-    (
-        "--memory",
-        "SIZE",
-        parse_size,
-        "4Gi, 4096Mi or 50%. Default: the part that --cores is, or all.",
-    ),
-    ("--cores", "PERCENT", parse_cores, "GPU time guaranteed. Default: no guarantee, no ceiling."),
-    (
-        "--max-cores",
-        "PERCENT",
-        parse_cores,
-        "The most GPU time, when others leave it. Default: --cores.",
-    ),
-    ("--weight", "NUMBER", _parse_weight, "Its claim on the time that others leave. Default: 1."),
-    ("--priority", "high|normal|low", _parse_priority, "Whose work goes first. Default: normal."),
+    ("--memory", "SIZE", parse_size, "4Gi, 4096Mi or 50%.", "the part that --cores is, or all"),
+    ("--cores", "PERCENT", parse_cores, "GPU time guaranteed.", "no guarantee, no ceiling"),
+    ("--max-cores", "PERCENT", parse_cores, "The most GPU time, when others leave it.", "--cores"),
+    ("--weight", "NUMBER", _parse_weight, "Its claim on the time that others leave.", "1"),
+    ("--priority", "high|normal|low", _parse_priority, "Whose work goes first.", "normal"),
 )
 
 
-def share(command: F) -> F:
+def share(*, with_defaults: bool) -> Callable[[F], F]:
     """The flags of a share, named as the fields of `Request`. One that is not given is None."""
-    for flag in reversed(_SHARE_FLAGS):
-        command = _parsed(*flag)(command)
-    return command
+
+    def add_to(command: F) -> F:
+        for flag, metavar, parse, meaning, default in reversed(_SHARE_FLAGS):
+            text = f"{meaning} Default: {default}." if with_defaults else meaning
+            command = _parsed(flag, metavar, parse, text)(command)
+        return command
+
+    return add_to

@@ -30,8 +30,14 @@ def _default_name(program: str) -> str:
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("--name", metavar="NAME", help="Default: the program's name and pid.")
-@options.share
-@click.option("--gpu", metavar="UUID", help="The card. Default: the emptiest one that fits.")
+@options.share(with_defaults=True)
+@click.option(
+    "--gpu",
+    "gpus",
+    metavar="UUID",
+    multiple=True,
+    help="The card; repeat it for the same share of several. Default: the emptiest that fits.",
+)
 @options.daemon_client
 @click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True)
 def command(client: Client, name: str | None, program: tuple[str, ...], **flags: Any) -> None:

@@ -91,6 +91,12 @@ def claim(activity: Activity, own: float) -> float:
 
 
 def want(activity: Activity, use: float) -> float:
-    """The part of the card that the process would take if nothing held it back."""
+    """The part of the card to keep for the process.
+
+    Alone, it would take use / (use + idle). But holding a borrower back helps it only in the
+    moments when it has work, so little is kept beyond its use for one that is mostly idle.
+    """
     idle = max(0.0, 1 - activity.slept - max(activity.busy, activity.waited))
-    return (use + _TRACE) / (use + _TRACE + idle)
+    alone = (use + _TRACE) / (use + _TRACE + idle)
+    present = 1 - idle
+    return use + (alone - use) * present**2 * (3 - 2 * present)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from vgpud.core import attribution, fairness
 from vgpud.core.attribution import Activity, Calibration
+from vgpud.core.manners import Manners, arrears_after, manners
 from vgpud.core.share import Card, Share
 
 # A tenant that uses more of the card than this is at work.
@@ -25,7 +26,7 @@ class Terms(NamedTuple):
 
     rate: float
     fit: float
-    polite: bool
+    manners: Manners
     metered: bool
     own: Mapping[Hashable, float]
 
@@ -35,6 +36,7 @@ class Memory(NamedTuple):
 
     activities: Mapping[tuple[str, Hashable], Activity] = {}
     calibration: Calibration = Calibration()
+    arrears: Mapping[str, float] = {}
 
 
 def decide(
@@ -66,17 +68,23 @@ def decide(
         (share.priority.rank for tenant, (share, _) in tenants.items() if use[tenant] > AT_WORK),
         default=0,
     )
+    arrears = {
+        tenant: arrears_after(
+            memory.arrears.get(tenant, 0), share.cores / 100, want[tenant], use[tenant]
+        )
+        for tenant, (share, _) in tenants.items()
+    }
     terms = {
         tenant: Terms(
             rate=rate,
             fit=fit,
-            polite=share.priority.rank < top_rank,
+            manners=manners(share.priority, top_rank, arrears[tenant]),
             metered=len(tenants) > 1 or not is_whole_card(share, card),
             own={process: own[tenant, process] for process in processes},
         )
         for (tenant, (share, processes)), rate in zip(tenants.items(), rates, strict=True)
     }
-    return Memory(activities, calibration), terms
+    return Memory(activities, calibration, arrears), terms
 
 
 def is_whole_card(share: Share, card: Card) -> bool:

@@ -37,10 +37,13 @@ def room_on(card: Card, shares: Iterable[Share], fault: str | None = None) -> Ro
     )
 
 
-def place(request: Request, rooms: Sequence[Room]) -> Share:
-    """Takes the emptiest card that fits, so that tenants contend as little as they can."""
-    if request.gpu is not None:
-        rooms = [_named(request, request.gpu, rooms)]
+def place(request: Request, rooms: Sequence[Room]) -> tuple[Share, ...]:
+    """On each card that is named, or else on the emptiest that fits, where it contends least."""
+    choices = [[_named(request, uuid, rooms)] for uuid in request.gpus] or [list(rooms)]
+    return tuple(_place_on_one(request, each) for each in choices)
+
+
+def _place_on_one(request: Request, rooms: Sequence[Room]) -> Share:
     fitting = [room for room in rooms if room.fits(request.on(room.card))]
     if not fitting:
         raise AdmissionError(_why_not(request, rooms))

@@ -12,12 +12,14 @@ from vgpud.core.units import (
     Bytes,
     PartOfCard,
     Size,
+    format_size,
     quoted,
     size_in_bytes,
 )
 from vgpud.errors import UsageError
 
 LONGEST_NAME = 253
+MOST_CARDS = 16
 LARGEST_WEIGHT = 10_000
 WEIGHT_FORMS = f"a number from 0.01 to {LARGEST_WEIGHT}, such as 1 or 2.5"
 
@@ -48,6 +50,15 @@ class Share(Struct, frozen=True):
     max_cores: int
     weight: float = 1.0
     priority: Priority = Priority.NORMAL
+    ceiling_given: bool = False
+    """If not, the ceiling follows the guarantee when that is changed."""
+
+    def __str__(self) -> str:
+        ceiling = f" (up to {self.max_cores})" if self.max_cores != self.cores else ""
+        return (
+            f"{format_size(self.memory_bytes)} and {self.cores} cores{ceiling} of {self.uuid}, "
+            f"weight {self.weight:g}, priority {self.priority}"
+        )
 
 
 class Request(Struct, frozen=True, forbid_unknown_fields=True):
@@ -59,13 +70,18 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     max_cores: int | None = None
     weight: float = 1.0
     priority: Priority = Priority.NORMAL
-    gpu: str | None = None
+    gpus: tuple[str, ...] = ()
+    """The UUID of each card to have the share of. With none, one card is chosen."""
 
     def __post_init__(self) -> None:
         if not (self.name.strip() and self.name.isprintable() and len(self.name) <= LONGEST_NAME):
             raise UsageError(
                 f"{quoted(self.name)} is not a name: use 1 to {LONGEST_NAME} printable characters"
             )
+        if len({each.strip().lower() for each in self.gpus}) < len(self.gpus):
+            raise UsageError("a card is named twice: give each --gpu once")
+        if len(self.gpus) > MOST_CARDS:
+            raise UsageError(f"a tenant can have up to {MOST_CARDS} cards")
         if not 0 <= self.cores <= 100:
             raise UsageError(f"cores {self.cores} is not a share: use {CORES_FORMS}")
         least = max(self.cores, 1)
@@ -90,4 +106,28 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
             max_cores=self.max_cores or self.cores or 100,
             weight=self.weight,
             priority=self.priority,
+            ceiling_given=self.max_cores is not None,
+        )
+
+
+class Change(Struct, frozen=True, forbid_unknown_fields=True):
+    """What is to be different about a tenant's share. None leaves a field as it is."""
+
+    name: str
+    memory: Size | None = None
+    cores: int | None = None
+    max_cores: int | None = None
+    weight: float | None = None
+    priority: Priority | None = None
+
+    def of(self, share: Share) -> Request:
+        kept_ceiling = share.max_cores if share.ceiling_given else None
+        return Request(
+            self.name,
+            memory=self.memory or Bytes(share.memory_bytes),
+            cores=share.cores if self.cores is None else self.cores,
+            max_cores=kept_ceiling if self.max_cores is None else self.max_cores,
+            weight=share.weight if self.weight is None else self.weight,
+            priority=self.priority or share.priority,
+            gpus=(share.uuid,),
         )

@@ -1,4 +1,4 @@
-"""Admission, release and the tick.
+"""Admission, resizing, release and the tick.
 
 No method awaits, so each runs whole between two others and the state needs no lock.
 """
@@ -6,23 +6,25 @@ No method awaits, so each runs whole between two others and the state needs no l
 from __future__ import annotations
 
 import logging
+import math
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
+import msgspec
 from opentelemetry import trace
 
 from vgpud import __version__, procfs
 from vgpud.core import control
 from vgpud.core.environment import Environment
 from vgpud.core.placement import Room, place, room_on
-from vgpud.core.share import Card, Request, Share
+from vgpud.core.share import Card, Change, Request, Share
 from vgpud.core.snapshot import CardStatus, Snapshot, SourceStatus
-from vgpud.core.units import format_size
+from vgpud.core.units import MIB, format_size, quoted
 from vgpud.errors import AdmissionError
 from vgpud.gpu.messages import CardSample
 from vgpud.gpu.monitor import Monitor
@@ -97,28 +99,72 @@ class Node:
         with tracer.start_as_current_span(
             "admit", attributes={"vgpud.tenant": request.name}
         ) as span:
-            try:
-                share = self._choose(request)
-            except AdmissionError:
-                # What is in the way may have ended since the last tick.
-                for tenant in self._tenants.values():
-                    tenant.stir()
-                self._release_ended()
-                share = self._choose(request)
+            shares = self._with_room(lambda: self._choose(request))
             record = Record(
                 id=secrets.token_hex(16),
                 name=request.name,
                 admitted_at=time.time(),
                 holder=ProcessTree(procfs.boot_id(), pid, procfs.start_ticks(pid) or 0),
-                shares=(share,),
+                shares=shares,
             )
             tenant = self._create(record, span.get_span_context())
             span.set_attributes(_attributes(record))
-            log.info("admitted %s: %s", record.name, _describe(share))
+            log.info("admitted %s: %s", record.name, _describe(shares))
             self._act(self._decide()[1], time.monotonic_ns())
             return tenant
 
-    def _choose(self, request: Request) -> Share:
+    def _with_room(self, choose: Callable[[], tuple[Share, ...]]) -> tuple[Share, ...]:
+        try:
+            return choose()
+        except AdmissionError:
+            # What is in the way may have ended since the last tick.
+            for tenant in self._tenants.values():
+                tenant.stir()
+            self._release_ended()
+            return choose()
+
+    def resize(self, change: Change) -> tuple[Share, ...]:
+        """All of the change is made, or none."""
+        with tracer.start_as_current_span(
+            "resize", attributes={"vgpud.tenant": change.name}
+        ) as span:
+            shares = self._with_room(lambda: self._choose_again(change))
+            tenant = self._named(change.name)
+            before = tenant.record
+            _check_holdings(tenant, before, shares)
+            self._change(tenant, msgspec.structs.replace(before, shares=shares))
+            try:
+                _check_holdings(tenant, before, shares)  # it may have allocated meanwhile
+            except AdmissionError:
+                self._change(tenant, before)
+                raise
+            span.set_attributes(_attributes(tenant.record))
+            log.info("resized %s: %s", change.name, _describe(shares))
+            self._act(self._decide()[1], time.monotonic_ns())
+            return shares
+
+    def _named(self, name: str) -> Tenant:
+        by_name = {tenant.record.name: tenant for tenant in self._tenants.values()}
+        if name not in by_name:
+            raise AdmissionError(f"no tenant is named {quoted(name)}: `vgpud status` lists them")
+        return by_name[name]
+
+    def _choose_again(self, change: Change) -> tuple[Share, ...]:
+        tenant = self._named(change.name)
+        others = [
+            s for each in self._tenants.values() if each is not tenant for s in each.record.shares
+        ]
+        rooms = [room_on(each.card, others) for each in self._monitor.latest.cards]
+        return tuple(new for old in tenant.record.shares for new in place(change.of(old), rooms))
+
+    def _change(self, tenant: Tenant, record: Record) -> None:
+        try:
+            self._records.save(record)
+        except OSError as error:
+            raise AdmissionError(f"{record.name}: can't write its record: {error}") from None
+        tenant.take_on(record)
+
+    def _choose(self, request: Request) -> tuple[Share, ...]:
         if any(tenant.record.name == request.name for tenant in self._tenants.values()):
             raise AdmissionError(f"a tenant named {request.name} exists: choose another name")
         if len(self._tenants) >= MOST_TENANTS:
@@ -244,11 +290,17 @@ def _card_status(sample: CardSample, room: Room, *, fresh: bool) -> CardStatus:
     )
 
 
-def _describe(share: Share) -> str:
-    return (
-        f"{format_size(share.memory_bytes)} and {share.cores} to {share.max_cores} cores "
-        f"of {share.uuid}"
-    )
+def _check_holdings(tenant: Tenant, before: Record, shares: Sequence[Share]) -> None:
+    for old, new, held in zip(before.shares, shares, tenant.memory_now(), strict=True):
+        if new.memory_bytes < min(old.memory_bytes, held):
+            raise AdmissionError(
+                f"{before.name} holds {math.ceil(held / MIB)} MiB of {new.uuid}, which is more than "
+                f"{format_size(new.memory_bytes)}: have it free some first"
+            )
+
+
+def _describe(shares: Sequence[Share]) -> str:
+    return "; ".join(map(str, shares))
 
 
 def _attributes(record: Record) -> dict[str, str | list[str] | list[int]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from opentelemetry.trace import SpanContext
@@ -26,6 +26,11 @@ LOOKS_AFTER_EVENT = 3
 # For a holder whose pid we can't see to take up its lease.
 GRACE_SECONDS = 10.0
 USE_SMOOTHING_SECONDS = 1.0
+# A new daemon's running means begin at nothing. Until they have settled, the figures that the last
+# one left in the policy are the better ones, for as long as the shims still follow those.
+WARM_UP_NS = 10**9
+FIT_WARM_UP_NS = 4 * 10**9
+INHERITED_FOR_NS = 60 * 10**9
 # A long batch is reported all at once, but no honest one takes a minute.
 LONGEST_REPORT_NS = 60 * 10**9
 
@@ -66,6 +71,8 @@ class Tenant:
         self._in_use = False
         self._looks_left = LOOKS_AFTER_EVENT
         self._holder_pid: int | None = record.holder.pid or None
+        now_ns, beat_ns = time.monotonic_ns(), directory.policy.heartbeat_ns
+        self._inherited_at_ns = now_ns if beat_ns and now_ns - beat_ns < INHERITED_FOR_NS else None
 
     @property
     def has_processes(self) -> bool:
@@ -167,13 +174,30 @@ class Tenant:
 
     def apply(self, terms: Sequence[Terms], now_ns: int) -> None:
         policy = self.directory.policy
+        age_ns = now_ns - self._inherited_at_ns if self._inherited_at_ns else FIT_WARM_UP_NS
         for card, each in enumerate(terms):
             self._cards[card].rate = each.rate
-            policy.set_terms(card, each.rate, each.fit, each.polite)
-            for slot, tracked in self._processes.items():
-                policy.set_own(card, slot, each.own[tracked.key])
+            if age_ns >= FIT_WARM_UP_NS:
+                policy.set_fit(card, each.fit)
+            if age_ns >= WARM_UP_NS:
+                policy.set_rate(card, each.rate, each.manners)
+                for slot, tracked in self._processes.items():
+                    policy.set_own(card, slot, each.own[tracked.key])
         self._metered = any(each.metered for each in terms)
         policy.beat(now_ns, self._metered)
+
+    def take_on(self, record: Record) -> None:
+        self.record = record
+        self.directory.policy.set_limits(record.shares)
+
+    def memory_now(self) -> list[int]:
+        """On each card, by a reading made for the purpose."""
+        self.directory.ledger.doubt_owners()
+        processes = self._read(time.monotonic_ns()).processes
+        return [self._memory(processes, card) for card in range(len(self._cards))]
+
+    def _memory(self, processes: Iterable[Process], card: int) -> int:
+        return sum(each.holdings[card].held_bytes + self._hidden(each, card) for each in processes)
 
     def status(self) -> TenantStatus:
         pids = {self._holder_pid, *(each.host_pid for each in self._processes.values())}
@@ -191,9 +215,8 @@ class Tenant:
         return TenantCardStatus(
             uuid=share.uuid,
             memory_limit_bytes=share.memory_bytes,
-            memory_used_bytes=sum(
-                each.process.holdings[index].held_bytes + self._hidden(each.process, index)
-                for each in self._processes.values()
+            memory_used_bytes=self._memory(
+                (each.process for each in self._processes.values()), index
             ),
             cores=share.cores,
             max_cores=share.max_cores,

@@ -30,6 +30,8 @@ class CardTruth(Struct, frozen=True):
 
 class Holding(Struct, frozen=True):
     gpu_ns: int = 0
+    meeting_ns: int = 0
+    """The part of that in which a collective only waited for another rank."""
     kernels: int = 0
     memory_bytes: int = 0
     peak_bytes: int = 0

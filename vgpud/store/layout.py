@@ -28,7 +28,7 @@ class PolicyCard(Structure):
         ("ceiling_ppm", c_uint32),
         ("rate_ppm", c_uint32),
         ("fit_ppm", c_uint32),
-        ("polite", c_uint32),
+        ("manners", c_uint32),
         ("spare", c_uint8 * 88),
     )
 
@@ -78,7 +78,8 @@ class LedgerUsage(Structure):
         ("changes_begun", c_uint64),
         ("changes_ended", c_uint64),
         ("guessing", c_uint64),
-        ("spare_memory", c_uint8 * 16),
+        ("spare_memory", c_uint8 * 8),
+        ("due_ns", c_int64),
         ("busy_ns", c_uint64),
         ("clean_ns", c_uint64),
         ("slept_ns", c_uint64),

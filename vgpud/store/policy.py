@@ -57,15 +57,23 @@ class PolicyFile:
         self._policy = layout.Policy.from_buffer(mapping)
         rows = layout.PolicyProcess * layout.MAX_SLOTS * len(shares)
         self._processes = rows.from_buffer(mapping, sizeof(layout.Policy))
-        for card, wanted in zip(self._policy.cards, first.cards, strict=True):
-            card.memory_limit_bytes = wanted.memory_limit_bytes
-            card.ceiling_ppm = wanted.ceiling_ppm
+        self.set_limits(shares)
 
-    def set_terms(self, card: int, rate: float, fit: float, polite: bool) -> None:
-        fields = self._policy.cards[card]
-        fields.rate_ppm = _ppm(rate)
-        fields.fit_ppm = _ppm(fit)
-        fields.polite = polite
+    def set_limits(self, shares: Sequence[Share]) -> None:
+        for card, share in zip(self._policy.cards, shares, strict=False):
+            card.memory_limit_bytes = share.memory_bytes
+            card.ceiling_ppm = _ppm(share.max_cores / 100)
+
+    def set_rate(self, card: int, rate: float, manners: int) -> None:
+        self._policy.cards[card].rate_ppm = _ppm(rate)
+        self._policy.cards[card].manners = manners
+
+    def set_fit(self, card: int, fit: float) -> None:
+        self._policy.cards[card].fit_ppm = _ppm(fit)
+
+    @property
+    def heartbeat_ns(self) -> int:
+        return int(self._policy.heartbeat_ns)
 
     def set_own(self, card: int, slot: int, own: float) -> None:
         self._processes[card][slot].own_ppm = _ppm(own)

@@ -1,0 +1,71 @@
+"""What tenants get against what they ask for: `uv run --group bench python -m benchmarks.accuracy`."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from benchmarks import report
+from benchmarks.accuracy import plot
+from benchmarks.accuracy.stage import play
+from benchmarks.accuracy.studies import all_studies
+
+
+@click.command(help=__doc__)
+@click.option("--seconds", default=30, type=click.IntRange(1), show_default=True)
+@click.option("--only", multiple=True, metavar="TITLE", help="Only studies whose title begins so.")
+@click.option(
+    "--peer",
+    "peers",
+    multiple=True,
+    type=click.Path(exists=True, resolve_path=True),
+    help="Another library to preload, with HAMi's variables.",
+)
+@click.option("--real", is_flag=True, help="Use this machine's first GPU, which must be idle.")
+@click.option(
+    "--self-reported", is_flag=True, help="Judge by the programs' own counts, as --real does."
+)
+@click.option(
+    "--plot",
+    "picture",
+    type=click.Path(path_type=Path),
+    help="Draw the settling study to this file.",
+)
+def main(
+    seconds: int,
+    only: tuple[str, ...],
+    peers: tuple[str, ...],
+    real: bool,
+    self_reported: bool,
+    picture: Path | None,
+) -> None:
+    source = "a real card" if real else "simulated"
+    studies = [
+        each for each in all_studies(seconds, peers, real) if each.title.startswith(only or "")
+    ]
+    if not studies:
+        raise click.UsageError("no study's title begins so")
+    print(f"Figures: {source}. {report.hardware()}. Shares over {seconds} s.")
+    for study in studies:
+        report.progress(f"{study.title}: {len(study.scenes)} scenes")
+        scenes = [
+            replace(each, real=real, self_reported=real or self_reported)
+            for each in study.scenes.values()
+        ]
+        with ProcessPoolExecutor(
+            1 if real else round(study.at_once * (os.cpu_count() or 1))
+        ) as pool:
+            recordings = dict(zip(study.scenes, pool.map(play, scenes), strict=True))
+        headings, *rows = study.table(recordings)
+        print(f"\n## {study.title}")
+        report.print_table(headings, rows)
+        if picture and "story" in recordings:
+            plot.draw(recordings["story"], picture, source)
+
+
+if __name__ == "__main__":
+    main()

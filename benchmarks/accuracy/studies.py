@@ -1,0 +1,310 @@
+"""Each study names its scenes, and makes a table of their recordings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from benchmarks.accuracy.measures import mean_error, percentile, settling_seconds, window_errors
+from benchmarks.accuracy.stage import LEAD_SECONDS, Player, Recording, Scene
+from vgpud.core.share import Change
+
+Table = list[list[str]]
+Recordings = Mapping[object, Recording]
+
+
+class Study(NamedTuple):
+    title: str
+    scenes: Mapping[object, Scene]
+    table: Callable[[Recordings], Table]
+    at_once: float
+    """How many of its scenes one core can play without the programs holding each other up."""
+
+
+class Load(NamedTuple):
+    shape: str
+    processes: int = 1
+    most: float = 100
+    """All that it wants of the card."""
+
+    def player(self, cores: int, flags: str = "") -> Player:
+        return Player(self.shape, cores, flags, self.processes)
+
+
+SHORT, STEADY = Load("--kernel-us 20"), Load("--kernel-us 1000")
+TRAINING = Load("--kernel-us 300 --kernels 100 --sync 1 --pause-us 1000", most=96)
+SYNCING = Load("--kernel-us 200 --sync 1", most=94)
+REQUESTS = "--kernel-us 500 --kernels 10 --sync 1"
+LOADS = {
+    "20 us kernels": SHORT,
+    "1 ms kernels": STEADY,
+    "50 ms kernels": Load("--kernel-us 50000"),
+    "training steps": TRAINING,
+    "4 ms graphs": Load("--kernel-us 200 --kernels 20 --graph 1"),
+    "two streams": Load("--kernel-us 500 --kernels 2 --streams 2"),
+    "three processes": Load("--kernel-us 1000", processes=3),
+    "50x phases": Load("--kernel-us 40 --other-kernel-us 2000"),
+    "bursty requests": Load(f"{REQUESTS} --period-us 100000 --burst 12", most=60),
+}
+HOST_BOUND_LOADS = {
+    "a sync after each 200 us": SYNCING,
+    "8 us of work every 20 us": Load("--kernel-us 8 --gap-us 20", most=40),
+}
+ALONE = ((10,), (30,), (50,), (80,))
+TOGETHER = ((30, 70), (10, 90), (10, 20, 30, 40))
+EIGHT = ((12,) * 8,)
+
+
+class Variant(NamedTuple):
+    """A row of a table: its loads, which the tenants take in turn, and where they run."""
+
+    loads: Sequence[Load]
+    profile: str = "default"
+    settings: Mapping[str, int] = {}
+    library: str | None = None
+
+
+def _heading(caps: Sequence[int]) -> str:
+    return (
+        f"alone at {caps[0]}"
+        if len(caps) == 1
+        else "8 at 12"
+        if len(caps) == 8
+        else "/".join(map(str, caps))
+    )
+
+
+def shares(
+    title: str,
+    rows: Mapping[str, Variant],
+    mixes: Sequence[Sequence[int]],
+    seconds: int,
+    at_once: float,
+) -> Study:
+    scenes: dict[object, Scene] = {}
+    due = {}
+    for name, row in rows.items():
+        for caps in mixes:
+            cast = [(row.loads[n % len(row.loads)], cap) for n, cap in enumerate(caps)]
+            players = tuple(load.player(cap) for load, cap in cast)
+            scenes[name, caps] = Scene(
+                players, seconds, row.profile, row.settings, library=row.library
+            )
+            due[name, caps] = [min(cap, load.most) for load, cap in cast]
+
+    def table(recordings: Recordings) -> Table:
+        windows = {key: window_errors(recordings[key], due[key]) for key in due}
+        body = [
+            [
+                name,
+                *(
+                    f"{mean_error(recordings[name, caps], due[name, caps]):+.1f} / "
+                    f"{percentile(windows[name, caps], 95):.1f}"
+                    for caps in mixes
+                ),
+            ]
+            for name in rows
+        ]
+        pooled = (
+            percentile((e for name in rows for e in windows[name, caps]), 95) for caps in mixes
+        )
+        return [
+            ["Mean error / p95 of 1 s", *map(_heading, mixes)],
+            *body,
+            ["all windows, p95", *(f"{each:.1f}" for each in pooled)],
+        ]
+
+    return Study(title, scenes, table, at_once)
+
+
+def _each(loads: Mapping[str, Load]) -> dict[str, Variant]:
+    return {name: Variant([load]) for name, load in loads.items()}
+
+
+MIXED = (STEADY, TRAINING, LOADS["4 ms graphs"], LOADS["two streams"])
+HARDWARE = {
+    "as assumed": Variant(MIXED),
+    "small card": Variant(MIXED, "small"),
+    "large card": Variant(MIXED, "large"),
+    "0.5 ms slices": Variant(MIXED, settings={"slice_ns": 500_000}),
+    "8 ms slices": Variant(MIXED, settings={"slice_ns": 8_000_000}),
+    "events 3 times dearer": Variant(MIXED, settings={"event_host_ns": 6000, "event_gpu_ns": 6000}),
+    "NVML period of 1 s": Variant(MIXED, settings={"sample_ns": 10**9}),
+}
+
+STORY = Scene(
+    (
+        STEADY.player(20, "--max-cores 100"),
+        replace(TRAINING.player(30), begins=5),
+        replace(STEADY.player(20), begins=10),
+    ),
+    seconds=32,
+    cues=((15, Change("2", cores=40)), (21, "kill"), (26, "start")),
+)
+"""A borrower, two lenders that wake, a resize, and the daemon's death and return."""
+
+
+def changes() -> Study:
+    scenes: dict[object, Scene] = {
+        "story": STORY,
+        "start": Scene((STEADY.player(30), TRAINING.player(70)), 5),
+    }
+
+    def table(recordings: Recordings) -> Table:
+        story, last = recordings["story"], (30, 30, 40)
+
+        def worst(start: int, end: int) -> str:
+            return f"{max(abs(mean_error(story, last, at, at + 1)) for at in range(start, end)):.1f} points"
+
+        return [
+            ["Change", "Result"],
+            [
+                "two tenants start",
+                f"{settling_seconds(recordings['start'], (30, 70), -LEAD_SECONDS, 5):.1f} s",
+            ],
+            ["a lender wakes", f"{settling_seconds(story, (70, 30, 0), 5, 10):.1f} s"],
+            ["a second lender wakes", f"{settling_seconds(story, (50, 30, 20), 10, 15):.1f} s"],
+            ["a resize from 20 to 40", f"{settling_seconds(story, last, 15, 21):.1f} s"],
+            ["worst 1 s window with the daemon dead", worst(21, 26)],
+            ["worst 1 s window as it returns", worst(26, 32)],
+        ]
+
+    return Study("Settling", scenes, table, 1.5)
+
+
+def lending(seconds: int) -> Study:
+    borrower = STEADY.player(30, "--max-cores 100")
+    scenes: dict[object, Scene] = {
+        "an idle lender": Scene((borrower, replace(STEADY.player(70), begins=10**6)), seconds),
+        "a lender with requests at 20% load": Scene(
+            (borrower, Player(f"{REQUESTS} --period-us 25000", 70)), seconds
+        ),
+        "no guarantee, beside 30/70": Scene(
+            (STEADY.player(0), STEADY.player(30), STEADY.player(70)), seconds
+        ),
+        "weights 1 and 3, no guarantees": Scene(
+            (STEADY.player(0), STEADY.player(0, "--weight 3")), seconds
+        ),
+    }
+
+    def table(recordings: Recordings) -> Table:
+        got = {
+            name: [each.share(n) for n in range(len(each.got))] for name, each in recordings.items()
+        }
+        return [
+            ["Case", "Shares", "Card time unused"],
+            *(
+                [str(name), " / ".join(f"{s:.1f}" for s in each), f"{100 - sum(each):.1f}"]
+                for name, each in got.items()
+            ),
+        ]
+
+    return Study("Lending", scenes, table, 2)
+
+
+def priority(seconds: int) -> Study:
+    server = Player(f"{REQUESTS} --period-us 25000 --latencies 1", 40, "--priority high")
+    beside = {
+        "20 us kernels": [SHORT],
+        "1 ms kernels": [STEADY],
+        "two with 1 ms kernels": [STEADY] * 2,
+        "50 ms kernels": [LOADS["50 ms kernels"]],
+    }
+    levels = ("high", "normal", "low")
+    scenes: dict[object, Scene] = {"alone": Scene((server,), seconds)}
+    for name, loads in beside.items():
+        for level in levels:
+            others = (load.player(10, f"--max-cores 100 --priority {level}") for load in loads)
+            scenes[name, level] = Scene((server, *others), seconds)
+
+    def table(recordings: Recordings) -> Table:
+        def cell(recording: Recording) -> str:
+            ratio = percentile(recording.latencies[0], 99) / percentile(
+                recordings["alone"].latencies[0], 99
+            )
+            return f"{ratio:.2f}x / {sum(recording.share(n) for n in range(1, len(recording.got))):.0f}"
+
+        return [
+            ["p99 against alone / neighbours' share", *(f"beside `{level}`" for level in levels)],
+            *([name, *(cell(recordings[name, level]) for level in levels)] for name in beside),
+        ]
+
+    return Study("Priority", scenes, table, 1)
+
+
+def collectives(seconds: int) -> Study:
+    shapes = {
+        "a collective after 5 kernels of 500 us": "--kernel-us 500 --kernels 5",
+        "one after 100 kernels of 300 us, and a sync": "--kernel-us 300 --kernels 100 --sync 1",
+    }
+    scenes: dict[object, Scene] = {
+        (name, cap): Scene((Player(shape, cap, ranks=2),), seconds)
+        for name, shape in shapes.items()
+        for cap in (30, 50)
+    }
+
+    def table(recordings: Recordings) -> Table:
+        return [
+            ["Useful work of two ranks", "cap 30", "cap 50"],
+            *(
+                [name, *(f"{recordings[name, cap].share(0):.1f}" for cap in (30, 50))]
+                for name in shapes
+            ),
+        ]
+
+    return Study("Collectives", scenes, table, 2)
+
+
+def throughput(seconds: int) -> Study:
+    shapes = {
+        "20 us kernels": SHORT.shape,
+        "1 ms kernels": STEADY.shape,
+        "training steps": TRAINING.shape,
+        "20 ms of kernels beside 20 ms of host work": "--kernel-us 500 --kernels 40 --pause-us 19000",
+        "a sync after each 200 us": SYNCING.shape,
+    }
+    scenes: dict[object, Scene] = {
+        (name, library): Scene((Player(shape, 0),), seconds, library=library)
+        for name, shape in shapes.items()
+        for library in (None, "")
+    }
+
+    def table(recordings: Recordings) -> Table:
+        lost = {
+            name: 1 - recordings[name, None].share(0) / recordings[name, ""].share(0)
+            for name in shapes
+        }
+        return [
+            ["Metered but never throttled", "Throughput lost"],
+            *([name, f"{100 * each:.1f}%"] for name, each in lost.items()),
+        ]
+
+    return Study("Throughput", scenes, table, 1)
+
+
+def all_studies(seconds: int, peers: Sequence[str], real: bool) -> list[Study]:
+    brief = max(1, seconds // 3)
+    eight = {"1 ms kernels": Variant([STEADY]), "mixed loads": Variant(MIXED)}
+    studies = [
+        changes(),
+        shares("Shares", _each(LOADS), ALONE + TOGETHER, seconds, 5),
+        shares("Eight tenants", eight, EIGHT, seconds, 1),
+        shares("Host-bound work", _each(HOST_BOUND_LOADS), ((10,), (30,), (20, 30)), seconds, 1),
+        lending(seconds),
+        priority(max(1, seconds // 2)),
+        throughput(brief),
+    ]
+    if not real:
+        studies += [
+            collectives(seconds),
+            shares("Other hardware", HARDWARE, ((30,), (30, 70), (10, 20, 30, 40)), seconds, 5),
+        ]
+    for peer in peers:
+        rows = {
+            f"{name}, {profile} card": Variant([LOADS[name]], profile, library=peer)
+            for name in ("1 ms kernels", "training steps")
+            for profile in (("default",) if real else ("small", "large"))
+        }
+        studies.append(shares(f"Peer {peer}", rows, ((30,), (50,), (30, 70)), seconds, 6))
+    return studies

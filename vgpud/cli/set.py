@@ -1,0 +1,24 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from vgpud.api.client import Client
+from vgpud.cli import options
+from vgpud.core.share import Change
+from vgpud.errors import UsageError
+
+
+@click.command("set")
+@click.argument("name")
+@options.share(with_defaults=False)
+@options.daemon_client
+def command(client: Client, name: str, **flags: Any) -> None:
+    """Change a running tenant's share. What is not named stays as it is."""
+    if all(value is None for value in flags.values()):
+        raise UsageError(
+            "nothing to set: give --memory, --cores, --max-cores, --weight or --priority"
+        )
+    for share in client.resize(Change(name, **flags)).shares:
+        click.echo(f"{name} has {share}")
