@@ -1,1 +1,1 @@
-"""What tenants get against what they ask for. docs/accuracy.md has the method and the figures."""
+"""Shares got against shares asked. docs/accuracy.md has the method and the figures."""

@@ -1,4 +1,4 @@
-"""What tenants get against what they ask for: `uv run --group bench python -m benchmarks.accuracy`."""
+"""Shares got against shares asked: `uv run --group bench python -m benchmarks.accuracy`."""
 
 from __future__ import annotations
 

@@ -109,10 +109,12 @@ def shares(
         pooled = (
             percentile((e for name in rows for e in windows[name, caps]), 95) for caps in mixes
         )
+        whole = percentile((error for each in windows.values() for error in each), 95)
         return [
             ["Mean error / p95 of 1 s", *map(_heading, mixes)],
             *body,
             ["all windows, p95", *(f"{each:.1f}" for each in pooled)],
+            ["the whole table, p95", f"{whole:.1f}", *[""] * (len(mixes) - 1)],
         ]
 
     return Study(title, scenes, table, at_once)
@@ -155,7 +157,8 @@ def changes() -> Study:
         story, last = recordings["story"], (30, 30, 40)
 
         def worst(start: int, end: int) -> str:
-            return f"{max(abs(mean_error(story, last, at, at + 1)) for at in range(start, end)):.1f} points"
+            errors = (abs(mean_error(story, last, at, at + 1)) for at in range(start, end))
+            return f"{max(errors):.1f} points"
 
         return [
             ["Change", "Result"],
@@ -223,7 +226,8 @@ def priority(seconds: int) -> Study:
             ratio = percentile(recording.latencies[0], 99) / percentile(
                 recordings["alone"].latencies[0], 99
             )
-            return f"{ratio:.2f}x / {sum(recording.share(n) for n in range(1, len(recording.got))):.0f}"
+            others = sum(recording.share(n) for n in range(1, len(recording.got)))
+            return f"{ratio:.2f}x / {others:.0f}"
 
         return [
             ["p99 against alone / neighbours' share", *(f"beside `{level}`" for level in levels)],
@@ -261,7 +265,7 @@ def throughput(seconds: int) -> Study:
         "20 us kernels": SHORT.shape,
         "1 ms kernels": STEADY.shape,
         "training steps": TRAINING.shape,
-        "20 ms of kernels beside 20 ms of host work": "--kernel-us 500 --kernels 40 --pause-us 19000",
+        "20 ms of kernels during host work": "--kernel-us 500 --kernels 40 --pause-us 19000",
         "a sync after each 200 us": SYNCING.shape,
     }
     scenes: dict[object, Scene] = {
@@ -288,7 +292,7 @@ def all_studies(seconds: int, peers: Sequence[str], real: bool) -> list[Study]:
     eight = {"1 ms kernels": Variant([STEADY]), "mixed loads": Variant(MIXED)}
     studies = [
         changes(),
-        shares("Shares", _each(LOADS), ALONE + TOGETHER, seconds, 5),
+        shares("Shares", _each(LOADS), ALONE + TOGETHER, seconds, 4),
         shares("Eight tenants", eight, EIGHT, seconds, 1),
         shares("Host-bound work", _each(HOST_BOUND_LOADS), ((10,), (30,), (20, 30)), seconds, 1),
         lending(seconds),
@@ -298,7 +302,7 @@ def all_studies(seconds: int, peers: Sequence[str], real: bool) -> list[Study]:
     if not real:
         studies += [
             collectives(seconds),
-            shares("Other hardware", HARDWARE, ((30,), (30, 70), (10, 20, 30, 40)), seconds, 5),
+            shares("Other hardware", HARDWARE, ((30,), (30, 70), (10, 20, 30, 40)), seconds, 3.5),
         ]
     for peer in peers:
         rows = {

@@ -10,6 +10,8 @@
 
 // A start event fires only once the context runs, so a fresh batch's first turn is undisturbed.
 #define CLEAN_NS MS
+// Longer than the runs between a tenant's rests.
+#define LONG_NS (20 * MS)
 
 struct visit visit_begin(const struct context *context, CUcontext current) {
     struct visit visit = {.mode = relax_captures()};
@@ -90,6 +92,22 @@ static bool measure(struct account *account, struct batch *batch, int64_t *total
     return true;
 }
 
+// How long a long kernel seems depends on who happened to share the card with it, so its charge is
+// right only on average. Drawing a running mean, and the difference by degrees, keeps that noise
+// out of the tenant's pace. Nothing is lost: what is not drawn now is carried.
+static int64_t smoothed(struct account *account, const struct batch *batch, int64_t charge) {
+    enum { WEIGHT = 8, MOST_RATIO = 6 };
+    int64_t usual = charge;
+    if (batch->cost_ns > LONG_NS) {
+        usual = account->usual_charge_ns;
+        bool alike = charge < MOST_RATIO * usual && usual < MOST_RATIO * charge;
+        usual = account->usual_charge_ns = alike ? usual + (charge - usual) / WEIGHT : charge;
+    }
+    int64_t carried = account->carried_ns + charge - usual;
+    account->carried_ns = carried - carried / WEIGHT;
+    return usual + carried / WEIGHT;
+}
+
 static void settle(struct context *context, struct batch *batch, struct terms terms) {
     struct account *account = &context->account;
     struct ledger_card *shared = &tenant.ledger->cards[context->card];
@@ -106,7 +124,7 @@ static void settle(struct context *context, struct batch *batch, struct terms te
     account->last_batch_ns = ns;
     int64_t clean = batch->fresh ? MIN(ns, CLEAN_NS) : 0;
     int64_t charge = (int64_t)(terms.fit * ((double)clean + terms.own * (double)(ns - clean)));
-    bucket_draw(context->card, charge - batch->prepaid_ns);
+    bucket_draw(context->card, smoothed(account, batch, charge) - batch->prepaid_ns);
     shared->charged_ns += (uint64_t)charge;
     recent_add(usage, charge);
     usage->busy_ns += (uint64_t)ns;
@@ -188,6 +206,8 @@ void account_close(struct context *context, struct batch *batch) {
         (int64_t)((double)(batch->launches * batch->cost_ns) * terms.own * terms.fit);
 
     LOCK_SCOPE(&account->lock);
+    if (batch->cost_ns > LONG_NS && account->usual_charge_ns)
+        batch->prepaid_ns = batch->launches * account->usual_charge_ns;
     bucket_draw(context->card, batch->prepaid_ns);
     if (bucket_spans_cards()) {
         _Atomic int64_t *due = &tenant.slot->cards[context->card].due_ns;

@@ -33,6 +33,7 @@ struct account {
     int64_t cost_ns;       // of a launch; 0 until one is timed
     int64_t graph_cost_ns; // of the graph timed last: the guess for a new one
     int64_t last_batch_ns;
+    int64_t usual_charge_ns, carried_ns; // of long kernels
     int pending_count, spare_count;
     // Events tell only differences, so the last one settled is kept, with its place in time.
     CUevent anchor;

@@ -70,7 +70,8 @@ static int64_t rest_on(int card, int64_t now) {
     struct ledger_card *bucket = &tenant.ledger->cards[card];
     double rate = bucket_terms(card, now).rate;
     int64_t balance = refill(bucket, rate, now);
-    int64_t target = (int64_t)((PEEK(spans_cards) ? SPANNING_RUN_NS : RUN_NS) * rate * (1 - rate));
+    int64_t target =
+        (int64_t)((double)(PEEK(spans_cards) ? SPANNING_RUN_NS : RUN_NS) * rate * (1 - rate));
     // At the full rate only a prepayment that is yet to be refunded can make a debt.
     bool resting = rate < 1 && (balance < 0 || (PEEK(bucket->resting) && balance < target));
     if (resting != PEEK(bucket->resting)) POKE(bucket->resting, resting);

@@ -48,7 +48,8 @@ static int64_t queue_rest(struct context *context, struct terms terms, int64_t w
         for (int i = 0; i < account->pending_count; i++) account->pending[i].overdue = true;
         return 0;
     }
-    if (terms.manners == MANNERS_NONE) return MAX(SLOP_NS, MIN(expected / 2, MS));
+    if (terms.manners == MANNERS_NONE)
+        return MAX(SLOP_NS, MIN((int64_t)((double)expected * terms.own / 2), MS));
     // Nothing is queued behind a polite batch, so the card idles for as long as we oversleep.
     int64_t early = expected - waited - SLOP_NS;
     return early > 0 ? MIN(early, MS) : waited < expected + SLOP_NS ? 1 : SLOP_NS / 4;
@@ -98,6 +99,15 @@ static int64_t rest(int card, int64_t ns, bool for_gpu, bool for_debt, int64_t b
     return now;
 }
 
+// By the tenant's own time. The cost includes others' turns, and a queue that is cut short by
+// those would run dry before the end of its own.
+static int batch_size(const struct batch *batch, struct terms terms) {
+    double aim = terms.manners == MANNERS_NONE ? BATCH_NS / terms.own : POLITE_BATCH_NS;
+    // The lower the rate, the longer an overrun takes to repay.
+    double most = (double)MOST_LAUNCHES * MIN(1, MAX(0.25, 3 * terms.rate));
+    return (int)MAX(1, MIN(aim / (double)batch->cost_ns, most));
+}
+
 int pace_open(struct context *context, struct batch *batch) {
     struct account *account = &context->account;
     int card = context->card;
@@ -123,9 +133,7 @@ int pace_open(struct context *context, struct batch *batch) {
         if (!for_gpu && !for_debt && !yields) {
             account_begin(account, batch);
             lock_release(&account->lock);
-            int64_t size =
-                (terms.manners == MANNERS_NONE ? BATCH_NS : POLITE_BATCH_NS) / batch->cost_ns;
-            return batch->graph || one_more ? 1 : (int)MAX(1, MIN(size, MOST_LAUNCHES));
+            return batch->graph || one_more ? 1 : batch_size(batch, terms);
         }
         lock_release(&account->lock);
 

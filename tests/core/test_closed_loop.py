@@ -17,7 +17,7 @@ def one_tick(allowed, wants):
     goals = [min(rate, want) for rate, want in zip(allowed, wants, strict=True)]
     busy = list(goals)
     for _ in range(30):
-        own = own_parts([Activity(busy=each) for each in busy])
+        own = [part for [part] in own_parts([[Activity(busy=each)] for each in busy])]
         busy = [min(1, goal / part) for goal, part in zip(goals, own, strict=True)]
     used = [each * part for each, part in zip(busy, own, strict=True)]
     # A tenant is idle for as long as its own code takes to produce the work that it got done.

@@ -28,7 +28,7 @@ def settled(utilization, **tenants):
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=6))
 def test_own_is_the_mean_of_one_over_those_with_work(presence):
-    for index, own in enumerate(own_parts([Activity(busy=p) for p in presence])):
+    for index, [own] in enumerate(own_parts([[Activity(busy=p)] for p in presence])):
         rivals = presence[:index] + presence[index + 1 :]
         exact = sum(
             math.prod(p if on else 1 - p for p, on in zip(rivals, state, strict=True))
@@ -36,6 +36,11 @@ def test_own_is_the_mean_of_one_over_those_with_work(presence):
             for state in itertools.product((0, 1), repeat=len(rivals))
         )
         assert own == pytest.approx(exact, abs=0.001)
+
+
+def test_processes_that_rest_together_are_known_to_meet():
+    [parts] = own_parts([[Activity(busy=0.3, slept=0.7)] * 3])
+    assert parts == pytest.approx([1 / 3] * 3, abs=0.001)
 
 
 def test_two_busy_processes_are_each_charged_half_of_what_they_measure():

@@ -74,16 +74,42 @@ def blend(old: float, new: float, gain: float = SMOOTHING) -> float:
     return old + gain * (new - old)
 
 
-def own_parts(activities: Sequence[Activity]) -> list[float]:
-    """For each process, the part of its contended time in which it had the card."""
-    presence = [min(1.0, max(0.0, each.busy - each.clean)) for each in activities]
-    # One product over all, with each process divided out again: linear, not quadratic.
-    products = [math.prod(1 - x * p for p in presence) for x in _MIDPOINTS]
-    return [
-        sum(product / (1 - x * p) for x, product in zip(_MIDPOINTS, products, strict=True))
-        / len(_MIDPOINTS)
-        for p in presence
-    ]
+def own_parts(tenants: Sequence[Sequence[Activity]]) -> list[list[float]]:
+    """For each process of each tenant, the part of its contended time in which it had the card."""
+    # Each product is taken once, and a member divided out of it again: linear, not quadratic.
+    groups = [_Group.of(processes) for processes in tenants]
+    everyone = [math.prod(each) for each in zip(*(group.seen for group in groups), strict=True)]
+    parts = []
+    for group in groups:
+        shared = [a / b * c for a, b, c in zip(everyone, group.seen, group.within, strict=True)]
+        parts.append(
+            [
+                sum(each / (1 - x * p) for x, each in zip(_MIDPOINTS, shared, strict=True))
+                / len(_MIDPOINTS)
+                for p in group.presence
+            ]
+        )
+    return parts
+
+
+class _Group(NamedTuple):
+    """A tenant's processes rest together, so they are independent only while it is awake."""
+
+    presence: list[float]
+    """How often each has work, while the tenant is awake."""
+    within: list[float]
+    """The product over its processes at each midpoint, while it is awake."""
+    seen: list[float]
+    """The same as other tenants meet it, awake or not."""
+
+    @classmethod
+    def of(cls, processes: Sequence[Activity]) -> _Group:
+        presence = [min(1.0, max(0.0, each.busy - each.clean)) for each in processes]
+        resting = max((each.slept for each in processes), default=0.0)
+        awake = max(1 - resting, *presence, _TRACE)
+        presence = [p / awake for p in presence]
+        within = [math.prod(1 - x * p for p in presence) for x in _MIDPOINTS]
+        return cls(presence, within, [1 - awake + awake * each for each in within])
 
 
 def claim(activity: Activity, own: float) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
@@ -47,7 +48,13 @@ def decide(
         for tenant, observed in tenants.items()
         for process, latest in observed.processes.items()
     }
-    own = dict(zip(activities, attribution.own_parts(list(activities.values())), strict=True))
+    parts = attribution.own_parts(
+        [
+            [activities[tenant, process] for process in each.processes]
+            for tenant, each in tenants.items()
+        ]
+    )
+    own = dict(zip(activities, itertools.chain(*parts), strict=True))
     claims = {key: attribution.claim(activity, own[key]) for key, activity in activities.items()}
     calibration = memory.calibration.toward(utilization, sum(claims.values()))
     fit = calibration.fit

@@ -294,7 +294,7 @@ def _check_holdings(tenant: Tenant, before: Record, shares: Sequence[Share]) -> 
     for old, new, held in zip(before.shares, shares, tenant.memory_now(), strict=True):
         if new.memory_bytes < min(old.memory_bytes, held):
             raise AdmissionError(
-                f"{before.name} holds {math.ceil(held / MIB)} MiB of {new.uuid}, which is more than "
+                f"{before.name} holds {math.ceil(held / MIB)} MiB of {new.uuid}, more than "
                 f"{format_size(new.memory_bytes)}: have it free some first"
             )
 
