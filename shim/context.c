@@ -75,7 +75,9 @@ static bool charge(const struct birth *birth, CUcontext handle) {
     bool measured = hidden_measure(card);
     uint64_t bytes = saturating_sub(own_hidden_bytes(card), before);
     if (context) context->overhead_bytes = bytes;
-    if (measured && first) tenant.ledger->cards[card].context_bytes = bytes + 1;
+    // The least so far: a process may hold other memory that we can't tell from its context's.
+    _Atomic uint64_t *least = &tenant.ledger->cards[card].context_bytes;
+    if (measured && first && (!*least || bytes < *least)) *least = bytes + 1;
     if (bytes <= birth->reserved_bytes || quota_used(card) <= quota_limit(card)) return true;
     quota_count_refusal(card, bytes);
     return false;

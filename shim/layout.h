@@ -72,7 +72,7 @@ struct ledger_card {
     _Atomic uint64_t reservations;
     _Atomic uint64_t refused_allocations;
     _Atomic uint64_t last_refused_bytes;
-    _Atomic uint64_t context_bytes; // 1 more than a context last took; 0 if never measured
+    _Atomic uint64_t context_bytes; // 1 more than the least that one took; 0 if never measured
     uint8_t spare[96];
 };
 

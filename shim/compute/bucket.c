@@ -61,7 +61,10 @@ static int64_t refill(struct ledger_card *bucket, double rate, int64_t now) {
     int64_t full = (int64_t)(CREDIT_NS * rate);
     int64_t balance = bucket->balance_ns;
     int64_t refilled;
-    do refilled = balance > full - earned ? full : balance + earned;
+    // At the full rate nothing repays a debt, so small overcharges would add up for hours, and fall
+    // due all at once when the rate is next lowered.
+    int64_t lowest = rate < 1 ? INT64_MIN : -RUN_NS;
+    do refilled = MAX(lowest, balance > full - earned ? full : balance + earned);
     while (!atomic_compare_exchange_weak(&bucket->balance_ns, &balance, refilled));
     return refilled;
 }
@@ -72,7 +75,6 @@ static int64_t rest_on(int card, int64_t now) {
     int64_t balance = refill(bucket, rate, now);
     int64_t target =
         (int64_t)((double)(PEEK(spans_cards) ? SPANNING_RUN_NS : RUN_NS) * rate * (1 - rate));
-    // At the full rate only a prepayment that is yet to be refunded can make a debt.
     bool resting = rate < 1 && (balance < 0 || (PEEK(bucket->resting) && balance < target));
     if (resting != PEEK(bucket->resting)) POKE(bucket->resting, resting);
     return resting ? (int64_t)MIN(((double)target - (double)balance) / rate + 1, LONGEST_NAP_NS)

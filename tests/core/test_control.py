@@ -40,7 +40,8 @@ def test_own_is_the_mean_of_one_over_those_with_work(presence):
 
 def test_processes_that_rest_together_are_known_to_meet():
     [parts] = own_parts([[Activity(busy=0.3, slept=0.7)] * 3])
-    assert parts == pytest.approx([1 / 3] * 3, abs=0.001)
+    [apart] = own_parts([[Activity(busy=0.3)] * 3])
+    assert 1 / 3 < parts[0] < 0.5 < 0.7 < apart[0]
 
 
 def test_two_busy_processes_are_each_charged_half_of_what_they_measure():

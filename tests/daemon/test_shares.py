@@ -27,6 +27,11 @@ def test_shares_hold_while_the_daemon_dies_and_returns():
         )
 
 
+def test_processes_of_one_tenant_share_its_ceiling():
+    recording = play(Scene((Player("--kernel-us 1000", 80, processes=3),), 6))
+    assert recording.share(0, 2) == pytest.approx(80, abs=5)
+
+
 def test_a_tenant_with_no_guarantee_does_not_starve():
     recording = play(Scene((STEADY.player(0), STEADY.player(40), STEADY.player(60)), 5))
     assert 0.3 < recording.share(0) < 6

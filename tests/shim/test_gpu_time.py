@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.driver import GLOBAL, MIB, MS, OK, OUT, RELAXED, THREAD_LOCAL, US, in_thread
+from tests.support.driver import GIB, GLOBAL, MIB, MS, OK, OUT, RELAXED, THREAD_LOCAL, US, in_thread
 from tests.support.program import eventually
 from vgpud import paths
+from vgpud.store import layout
 
 
 def assert_charged_as_run(holder, machine):
@@ -206,6 +207,25 @@ def test_a_capture_is_undisturbed_and_costs_nothing(tenant, machine, mode):
     assert holder.start().opened().do(capture_among_other_work, mode) == 100
     assert holder.totals().charged_ns < 200 * MS
     assert holder.totals().estimated_batches == 0
+
+
+def test_no_debt_builds_up_at_the_full_rate(tenant):
+    def balance(holder):
+        return (
+            layout.Ledger.from_buffer_copy((holder.path / "ledger").read_bytes())
+            .cards[0]
+            .balance_ns
+        )
+
+    # With no daemon each of the three is charged for the others' turns too.
+    holder = tenant(2 * GIB, max_cores=100)
+    programs = [holder.start().opened() for _ in range(3)]
+    for program in programs:
+        program.send("launch", MS, count=400)
+    for program in programs:
+        program.receive()
+    assert holder.totals().charged_ns > 2000 * MS
+    assert balance(holder) > -300 * MS
 
 
 def test_failing_events_reach_the_ledger_and_not_the_program(tenant, machine):

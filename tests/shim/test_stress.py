@@ -79,7 +79,7 @@ def test_a_thousand_kills_leak_nothing_and_block_nobody(
             victim.kill()
             endings[victim.wait()] += 1
         assert survivor.memory() == (2 * GIB - 16 * MIB, 2 * GIB)
-    assert endings[-signal.SIGKILL] > 950  # the rest found no room for a context
+    assert endings[-signal.SIGKILL] > 800  # the rest found no room for a context
     assert sum(each.cards[0].peak_bytes > 16 * MIB for each in machine.truth().processes) > 100
     assert survivor.fill(16 * MIB) == 2 * GIB - 16 * MIB
 

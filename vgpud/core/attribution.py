@@ -26,6 +26,9 @@ NVML_LAG_TICKS = 12
 LEAST_CLAIMS = 0.01
 # Makes a process that shows no sign of anything want nothing, not 0 / 0.
 _TRACE = 0.001
+# Queues drain one after another into a rest, so a tenant is on the card for longer than any of its
+# processes: up to 1.3 times, as measured. Too high a guess is safe, since `fit` only scales down.
+_STAGGER = 1.5
 _MIDPOINTS = tuple((step + 0.5) / 32 for step in range(32))
 
 
@@ -106,7 +109,7 @@ class _Group(NamedTuple):
     def of(cls, processes: Sequence[Activity]) -> _Group:
         presence = [min(1.0, max(0.0, each.busy - each.clean)) for each in processes]
         resting = max((each.slept for each in processes), default=0.0)
-        awake = max(1 - resting, *presence, _TRACE)
+        awake = min(1.0, max(1 - resting, _STAGGER * max(presence, default=0.0), _TRACE))
         presence = [p / awake for p in presence]
         within = [math.prod(1 - x * p for p in presence) for x in _MIDPOINTS]
         return cls(presence, within, [1 - awake + awake * each for each in within])
