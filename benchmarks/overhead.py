@@ -113,15 +113,19 @@ def _time(ns: float) -> str:
     return f"{ns / scale:,.{1 if abs(ns / scale) < 100 else 0}f} {unit}"
 
 
+def _best(rounds: Sequence[Figures], key: str) -> float:
+    """A shared machine runs at two or more speeds, and only ever slows a round down."""
+    return min(each[key] for each in rounds)
+
+
 def _added(ours: Sequence[Figures], bare: Sequence[Figures], key: str) -> float:
-    """Paired by round, so that a drift in the machine's speed cancels."""
-    return statistics.median(a[key] - b[key] for a, b in zip(ours, bare, strict=True))
+    return _best(ours, key) - _best(bare, key)
 
 
 def _row(bench: Bench, case: Case, rounds: Mapping[str, list[Figures]]) -> Iterator[str]:
     bare = rounds[BARE]
     yield case.title
-    yield _time(statistics.median(each["ns"] for each in bare))
+    yield _time(_best(bare, "ns"))
     for contender in bench.contenders[1:]:
         counts = []
         if "driver_calls" in bare[0]:
@@ -173,7 +177,7 @@ def main(peers: tuple[Path, ...], rounds: int, only: str) -> None:
             bench.seconds_to_run([*VGPUD, "run", "--", TRUE]) - bench.seconds_to_run([TRUE])
             for _ in range(3 * rounds)
         ]
-    print(f"Simulated driver. {report.hardware()}. Median of {rounds} rounds.")
+    print(f"Simulated driver. {report.hardware()}. Best of {rounds} rounds.")
     print("Added to the bare driver: time (extra driver calls, system calls) for one operation.")
     report.print_table(["Operation", *bench.contenders], rows)
     if plain := results.get(PLAIN):
