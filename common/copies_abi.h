@@ -92,7 +92,7 @@ typedef uint64_t word;
 EACH_COPY(DECLARE_COPY)
 // clang-format on
 
-enum { CU_MEMORY_HOST = 1, CU_MEMORY_DEVICE = 2, CU_MEMORY_ARRAY = 3, CU_MEMORY_UNIFIED = 4 };
+enum { CU_MEMORY_HOST = 1, CU_MEMORY_DEVICE = 2, CU_MEMORY_UNIFIED = 4 };
 enum { CU_POINTER_MEMORY_TYPE = 2 };
 
 // The beginnings of CUDA_MEMCPY2D and CUDA_MEMCPY3D: the source, then the destination.

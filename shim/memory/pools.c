@@ -171,9 +171,9 @@ static bool is_worth_waiting(int card, uint64_t bytes) {
     uint64_t hope = quota_left(card);
     bool queued = pending_on_card(card, &hope);
     for (const struct pool *pool = pools; pool; pool = pool->next) {
+        if (pool->card != card) continue;
         uint64_t used = 0;
         ask(pool, CU_POOL_USED, &used);
-        if (pool->card != card) continue;
         hope += saturating_sub(pool->charged_bytes, used);
         queued |= pool->growing > 0;
     }
@@ -205,6 +205,7 @@ bool pools_begin_growth(struct growth *growth) {
     hidden_check(card, growth->bytes);
     quota_begin_change(card);
     growth->reserved_bytes = round_up(growth->bytes, CHUNK_BYTES);
+    // Asked first because a reservation that fails looks for dead processes, with system calls.
     bool roomy =
         growth->reserved_bytes <= quota_left(card) && quota_reserve(card, growth->reserved_bytes);
     if (!roomy) virtual_check_exports();

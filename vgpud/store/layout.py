@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from ctypes import Structure, c_int64, c_uint8, c_uint32, c_uint64, sizeof
 
+from vgpud.core.share import MOST_CARDS
+
 POLICY_MAGIC = int.from_bytes(b"VGPUDPOL", "little")
 LEDGER_MAGIC = int.from_bytes(b"VGPUDLDG", "little")
 LAYOUT_VERSION = 1
-MAX_CARDS = 16
+MAX_CARDS = MOST_CARDS
 MAX_SLOTS = 1024
 PPM = 1_000_000
 HIDDEN_KIB_BITS = 40
