@@ -37,7 +37,8 @@ struct policy_card {
     _Atomic uint32_t rate_ppm; // at which the bucket fills now
     _Atomic uint32_t fit_ppm;  // scales every charge, so that the card's charges match its use
     _Atomic uint32_t manners;  // toward a tenant of higher priority that is at work
-    uint8_t spare[88];
+    uint64_t unmetered_ns;     // the daemon's own count of GPU time that no shim timed
+    uint8_t spare[80];
 };
 
 struct policy_process {

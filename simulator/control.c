@@ -38,7 +38,7 @@ bool sim_format(int fd) {
 }
 
 struct engine *sim_open(const char *path) {
-    struct engine *engine = malloc(sizeof *engine);
+    struct engine *engine = calloc(1, sizeof *engine);
     if (engine && engine_open(engine, path)) return engine;
     free(engine);
     return NULL;
@@ -72,10 +72,11 @@ static void write_card(FILE *out, const struct machine *machine, int index) {
                   card->used_bytes, card->peak_bytes);
 }
 
-static void write_process(FILE *out, const struct machine *machine, int index) {
+static void write_process(FILE *out, struct engine *engine, int index) {
+    const struct machine *machine = engine->machine;
     const struct process *process = &machine->processes[index];
-    (void)fprintf(out, "%s{\"pid\":%d,\"alive\":%s,\"cards\":[", index ? "," : "", process->pid,
-                  process->alive ? "true" : "false");
+    (void)fprintf(out, "%s{\"pid\":%d,\"alive\":%s,\"cards\":[", index ? "," : "",
+                  engine_pid_of(engine, index, false), process->alive ? "true" : "false");
     for (int card = 0; card < machine->settings.cards; card++) {
         const struct holding *holding = &process->cards[card];
         (void)fprintf(out,
@@ -100,7 +101,7 @@ char *sim_truth(struct engine *engine) {
     (void)fprintf(out, "{\"driver_version\":%d,\"cards\":[", (int)machine->settings.driver_version);
     for (int i = 0; i < machine->settings.cards; i++) write_card(out, machine, i);
     (void)fputs("],\"processes\":[", out);
-    for (int i = 0; i < machine->process_span; i++) write_process(out, machine, i);
+    for (int i = 0; i < machine->process_span; i++) write_process(out, engine, i);
     (void)fputs("]}", out);
     engine_unlock(engine);
     (void)fclose(out);

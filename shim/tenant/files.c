@@ -11,6 +11,7 @@
 #include "lifeline.h"
 #include "log.h"
 #include "memory/hidden.h"
+#include "proc.h"
 
 // No descriptor is kept, since the program may close or reuse any. The ledger is opened again when
 // a lock is needed, and must then still be the file that was mapped.
@@ -140,21 +141,6 @@ static void clear_memory(struct ledger_slot *slot) {
     }
 }
 
-uint64_t own_pid_namespace(void) {
-    struct stat namespace;
-    return stat("/proc/self/ns/pid", &namespace) == 0 ? namespace.st_ino : 0;
-}
-
-static uint64_t own_start_ticks(void) {
-    enum { START_FIELD = 22 };
-    char line[1024] = "";
-    FD_SCOPE fd = open_file("/proc/self/stat", O_RDONLY);
-    if (fd < 0 || read(fd, line, sizeof line - 1) <= 0) return 0;
-    const char *at = strrchr(line, ')'); // the end of field 2, a name that may hold anything
-    for (int field = 2; at && field < START_FIELD; field++) at = strchr(at + 1, ' ');
-    return at ? strtoull(at, NULL, 10) : 0;
-}
-
 static void move_in(struct ledger_slot *slot) {
     clear_memory(slot);
     for (int card = 0; card < MAX_CARDS; card++) {
@@ -165,8 +151,8 @@ static void move_in(struct ledger_slot *slot) {
         for (size_t i = 0; i < COUNT_OF(usage->recent); i++) usage->recent[i] = 0;
     }
     slot->pid = (uint32_t)getpid();
-    slot->pid_namespace = own_pid_namespace();
-    slot->start_ticks = own_start_ticks();
+    slot->pid_namespace = proc_pid_namespace("self");
+    slot->start_ticks = proc_start_ticks("self");
     slot->generation++;
 }
 

@@ -15,8 +15,6 @@ int ledger_claim(struct ledger *ledger, struct problem *problem);
 // Clears the slots of dead processes that hold memory on the card.
 void ledger_reap(struct ledger *ledger, int card, const struct ledger_slot *own);
 
-uint64_t own_pid_namespace(void);
-
 INLINE uint32_t ledger_span(const struct ledger *ledger) {
     uint32_t span = ledger->slot_span;
     return MIN(span, MAX_SLOTS);

@@ -4,6 +4,7 @@
 
 #include "compute/recent.h"
 #include "memory/hidden.h"
+#include "proc.h"
 #include "tenant/files.h"
 
 struct roster *roster_of(int card) {
@@ -13,7 +14,7 @@ struct roster *roster_of(int card) {
     roster->percent = 0;
     if (card < 0) return roster;
     ledger_reap(tenant.ledger, card, NULL);
-    uint64_t namespace = own_pid_namespace();
+    uint64_t namespace = proc_pid_namespace("self");
     for (uint32_t index = 0, span = ledger_span(tenant.ledger); index < span; index++) {
         const struct ledger_slot *slot = &tenant.ledger->slots[index];
         struct member member = {slot->pid, memory_of(slot, card, index),

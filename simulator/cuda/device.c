@@ -48,8 +48,7 @@ static void list_devices(void) {
 }
 
 bool sim_attach(void) {
-    if (!sim.settings && engine_open(&sim.engine, getenv(ENGINE_VARIABLE)))
-        sim.settings = &sim.engine.machine->settings;
+    if (!sim.settings && engine_find(&sim.engine)) sim.settings = &sim.engine.machine->settings;
     return sim.settings != NULL;
 }
 

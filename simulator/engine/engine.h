@@ -13,7 +13,8 @@
 #include "cuda_abi.h"
 
 #define ENGINE_VARIABLE "VGPUD_SIM_STATE"
-#define ENGINE_MAGIC UINT64_C(0x314d495355504756) // "VGPUSIM1"
+#define ENGINE_IN_CONTAINER "/run/vgpud-simulator" // used if the variable is not set
+#define ENGINE_MAGIC UINT64_C(0x314d495355504756)  // "VGPUSIM1"
 
 enum {
     MAX_CARDS = 16,
@@ -78,21 +79,23 @@ struct holding {
 };
 
 struct process {
-    int32_t pid, alive;
-    int32_t thread;  // that opened the driver
+    int32_t pid, alive; // the pid is in its own namespace
+    int32_t thread;     // that opened the driver
+    uint64_t pid_namespace, start_ticks;
     uint64_t serial; // order of arrival
     struct holding cards[MAX_CARDS];
 };
 
 struct sample {
     int64_t time_ns;
-    uint32_t busy_percent, pid;
+    uint32_t busy_percent;
+    int32_t process;
 };
 
 struct card {
     int64_t clock_ns, switch_until_ns, slice_until_ns;
     int32_t running; // the context that has the engine, or had it last
-    uint32_t last_pid;
+    int32_t last_process;
     _Atomic int32_t compute_mode;
     int64_t busy_ns, switching_ns;
     uint64_t used_bytes, peak_bytes;
@@ -124,16 +127,25 @@ struct machine {
 struct engine {
     struct machine *machine;
     char path[PATH_MAX];
+    uint64_t pid_namespace;
+    struct known_pid {
+        uint64_t serial;
+        int32_t pid;
+    } pids[MAX_PROCESSES];
 };
 
 // machine.c
 bool engine_open(struct engine *engine, const char *path);
+bool engine_find(struct engine *engine);
 void engine_lock(struct engine *engine);
 void engine_unlock(struct engine *engine);
 CUuuid card_uuid(int card);
 void card_name(const struct machine *machine, char *text, size_t length);
 
 // The rest needs the lock.
+
+// pids.c: as the caller's namespace numbers a process.
+int32_t engine_pid_of(struct engine *engine, int record, bool by_thread);
 
 // tenancy.c: who holds what.
 int engine_join(struct engine *engine);

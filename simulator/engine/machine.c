@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "engine.h"
+#include "proc.h"
 
 bool engine_open(struct engine *engine, const char *path) {
     if (!path || !realpath(path, engine->path)) return false;
@@ -22,8 +23,13 @@ bool engine_open(struct engine *engine, const char *path) {
         munmap(machine, sizeof *machine);
         return false;
     }
+    engine->pid_namespace = proc_pid_namespace("self");
     engine->machine = machine;
     return true;
+}
+
+bool engine_find(struct engine *engine) {
+    return engine_open(engine, getenv(ENGINE_VARIABLE) ?: ENGINE_IN_CONTAINER);
 }
 
 void engine_lock(struct engine *engine) {

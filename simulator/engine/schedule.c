@@ -82,7 +82,7 @@ static void run(struct machine *machine, int index, int64_t ns) {
     if (!busy && !meeting) return;
     if (!busy) process->cards[index].meeting_ns += ns;
     card->busy_ns += ns;
-    card->last_pid = (uint32_t)process->pid;
+    card->last_process = (int32_t)(process - machine->processes);
     process->cards[index].gpu_ns += ns;
 }
 
@@ -119,7 +119,7 @@ static void take_sample(struct card *card) {
     card->samples[card->sample_count % SAMPLE_RING] = (struct sample){
         .time_ns = card->clock_ns,
         .busy_percent = (uint32_t)MIN(100, (100 * busy + period / 2) / period),
-        .pid = card->last_pid,
+        .process = card->last_process,
     };
     card->sample_count++;
     card->sampled_at_ns = card->clock_ns;

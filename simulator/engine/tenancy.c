@@ -4,6 +4,7 @@
 
 #include "engine.h"
 #include "lifeline.h"
+#include "proc.h"
 
 static int oldest_free_record(const struct machine *machine) {
     if (machine->process_span < MAX_PROCESSES) return machine->process_span;
@@ -29,6 +30,8 @@ int engine_join(struct engine *engine) {
     machine->processes[record] = (struct process){.pid = getpid(),
                                                   .alive = 1,
                                                   .thread = (int32_t)syscall(SYS_gettid),
+                                                  .pid_namespace = proc_pid_namespace("self"),
+                                                  .start_ticks = proc_start_ticks("self"),
                                                   .serial = ++machine->arrivals};
     machine->process_span = MAX(machine->process_span, record + 1);
     return record;

@@ -21,8 +21,7 @@ static atomic_int users;
 nvmlReturn nvmlInitWithFlags(unsigned flags) {
     (void)flags;
     LOCK_SCOPE(&lock);
-    CHECK(engine.machine || engine_open(&engine, getenv(ENGINE_VARIABLE)),
-          NVML_ERROR_DRIVER_NOT_LOADED);
+    CHECK(engine.machine || engine_find(&engine), NVML_ERROR_DRIVER_NOT_LOADED);
     users++;
     return NVML_SUCCESS;
 }

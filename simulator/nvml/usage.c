@@ -13,8 +13,9 @@ static struct machine *look(void) {
     return engine.machine;
 }
 
-static unsigned shown_pid(int64_t pid) {
-    return (unsigned)(pid + engine.machine->settings.nvml_pid_offset);
+static unsigned shown_pid(int process, bool by_thread) {
+    return (unsigned)(engine_pid_of(&engine, process, by_thread) +
+                      engine.machine->settings.nvml_pid_offset);
 }
 
 nvmlReturn nvmlDeviceGetMemoryInfo(nvmlDevice device, nvmlMemory *memory) {
@@ -66,9 +67,9 @@ static unsigned summarize(const struct card *card, uint64_t since_us, nvmlProces
         if (time_us <= since_us) continue;
         periods++;
         if (!sample->busy_percent) continue;
-        unsigned at = 0;
-        while (at < count && found[at].pid != shown_pid(sample->pid)) at++;
-        if (at == count) found[count++] = (nvmlProcessSample){.pid = shown_pid(sample->pid)};
+        unsigned at = 0, pid = shown_pid(sample->process, false);
+        while (at < count && found[at].pid != pid) at++;
+        if (at == count) found[count++] = (nvmlProcessSample){.pid = pid};
         found[at].timestamp_us = time_us;
         found[at].sm += sample->busy_percent;
     }
@@ -123,13 +124,12 @@ nvmlReturn nvmlDeviceGetSamples(nvmlDevice device, int kind, uint64_t since_us, 
     return NVML_SUCCESS;
 }
 
-static nvmlProcessDetail describe(const struct machine *machine, const struct process *process,
-                                  int card) {
+static nvmlProcessDetail describe(const struct machine *machine, int record, int card) {
+    const struct process *process = &machine->processes[record];
     bool by_thread =
         machine->settings.driver_version >= 535 && machine->settings.driver_version < 575;
     uint64_t bytes = machine->settings.nvml_hides_memory ? 0 : process->cards[card].memory_bytes;
-    return (nvmlProcessDetail){
-        {shown_pid(by_thread ? process->thread : process->pid), bytes, UINT_MAX, UINT_MAX}, 0};
+    return (nvmlProcessDetail){{shown_pid(record, by_thread), bytes, UINT_MAX, UINT_MAX}, 0};
 }
 
 // No simulated process draws, or is a client of MPS.
@@ -144,7 +144,7 @@ static nvmlReturn list_processes(nvmlDevice device, bool compute, unsigned *coun
     for (int i = 0; i < machine->process_span && compute; i++) {
         const struct process *process = &machine->processes[i];
         if (!process->alive || !process->cards[card].memory_bytes) continue;
-        nvmlProcessDetail entry = describe(machine, process, card);
+        nvmlProcessDetail entry = describe(machine, i, card);
         if (*count < room) memcpy((char *)entries + *count * entry_bytes, &entry, entry_bytes);
         ++*count;
     }

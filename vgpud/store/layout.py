@@ -17,6 +17,7 @@ MAX_CARDS = MOST_CARDS
 MAX_SLOTS = 1024
 PPM = 1_000_000
 HIDDEN_KIB_BITS = 40
+NO_MEMORY_LIMIT = (1 << 64) - 1
 
 
 class FileHeader(Structure):
@@ -31,7 +32,8 @@ class PolicyCard(Structure):
         ("rate_ppm", c_uint32),
         ("fit_ppm", c_uint32),
         ("manners", c_uint32),
-        ("spare", c_uint8 * 88),
+        ("unmetered_ns", c_uint64),
+        ("spare", c_uint8 * 80),
     )
 
 
