@@ -11,6 +11,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 sys.path.insert(0, str(Path(__file__).parent))
 
+from tools import protocols
 from tools.native import GLIBC, build_all
 
 
@@ -19,5 +20,6 @@ class NativeBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         if sys.platform != "linux":
             raise RuntimeError("vgpud runs on Linux only")
         build_all(Path(self.root) / "vgpud" / "_native")
+        protocols.compile_all()
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-manylinux_{GLIBC.replace('.', '_')}_{platform.machine()}"

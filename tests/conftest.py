@@ -1,6 +1,7 @@
 import itertools
 import os
 import signal
+import subprocess
 from contextlib import ExitStack, closing
 
 import pytest
@@ -116,6 +117,30 @@ def needs():
         return present
 
     return check
+
+
+def pytest_addoption(parser):
+    """No test touches a runtime or a cluster that one of these does not name."""
+    for flag, meaning in (
+        ("--docker", "the socket of a Docker on this host"),
+        ("--containerd", "the socket of the containerd under that Docker"),
+        ("--podman", "Podman's command; the test writes a spec in /run/cdi"),
+        ("--compose", "Compose's program"),
+        ("--restart", "a shell command that restarts the service {}"),
+    ):
+        parser.addoption(flag, help=meaning)
+    parser.addoption("--base-image", default="localhost/base:1", help="has busybox and glibc")
+
+
+@pytest.fixture(scope="session")
+def flag(request, needs):
+    return lambda name: needs(request.config.getoption(name), f"the flag {name}")
+
+
+@pytest.fixture
+def restart(flag):
+    command = flag("--restart")
+    return lambda service: subprocess.run(command.format(service), shell=True, check=True)
 
 
 def pytest_sessionstart():

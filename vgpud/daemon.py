@@ -1,4 +1,4 @@
-"""Wiring: one task group holds the NVML monitor, the tick and the servers."""
+"""Wiring: one task group holds the senses, the tick and the servers."""
 
 from __future__ import annotations
 
@@ -7,23 +7,32 @@ import os
 import resource
 import signal
 import socket
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, closing
 
 import anyio
 import msgspec
 
-from vgpud import paths
+from vgpud import config as settings
+from vgpud import paths, systemd
 from vgpud.api import admin, public, sockets
 from vgpud.config import Address, Config
 from vgpud.core.environment import Environment
-from vgpud.errors import DriverError, VgpudError
+from vgpud.core.units import printable
+from vgpud.errors import DriverError, UsageError, VgpudError
 from vgpud.gpu.monitor import Monitor
-from vgpud.node.node import Node, Setup
+from vgpud.node.node import Node, Senses
+from vgpud.node.registry import Storage
+from vgpud.runtimes import sockets as runtime_sockets
+from vgpud.runtimes.watcher import Runtimes
 from vgpud.simulation.machine import Machine
 from vgpud.simulation.profiles import PROFILES
-from vgpud.store import locks, shim
+from vgpud.store import locks
+from vgpud.store.cdi import CdiSpecs
 from vgpud.store.directories import Directories
 from vgpud.store.files import make_directory
+from vgpud.store.hami import HamiWatcher
+from vgpud.store.libraries import Libraries
 from vgpud.store.records import Records
 from vgpud.telemetry import logs, traces
 
@@ -36,7 +45,7 @@ _NO_DRIVER_FIX = (
 )
 
 
-def serve(config: Config) -> None:
+def serve(config: Config, read_again: Callable[[], Config]) -> None:
     """Returns after SIGTERM or SIGINT. Tenants run on, and the next start takes them up."""
     logs.configure(config.log_level)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -48,14 +57,8 @@ def serve(config: Config) -> None:
                 lock = make_directory(directory, 0o755) / f"{name}.lock"
                 stack.enter_context(locks.sole_daemon(lock, _BOTH_DIRECTORIES))
             tcp = stack.enter_context(sockets.tcp(config.listen))
-            setup = Setup(
-                shim=shim.install(config.state_dir),
-                driver=_simulator(config) if config.simulate else Environment(),
-                simulated=config.simulate,
-                listen=str(Address(*tcp.getsockname()[:2])),
-            )
-            records = Records(config.state_dir)
-            directories = stack.enter_context(closing(Directories(config.run_dir)))
+            storage = _storage(config)
+            stack.callback(storage.directories.close)
             unix = stack.enter_context(sockets.admin(config.run_dir))
         except OSError as error:
             raise VgpudError(
@@ -63,7 +66,7 @@ def serve(config: Config) -> None:
                 f"give {_BOTH_DIRECTORIES} that this user can write"
             ) from None
         try:
-            anyio.run(_run, setup, records, directories, tcp, unix)
+            anyio.run(_run, config, read_again, storage, tcp, unix)
         except ExceptionGroup as failures:
             cause = failures.exceptions[0]
             if not isinstance(cause, DriverError):
@@ -71,41 +74,77 @@ def serve(config: Config) -> None:
             raise DriverError(f"no usable NVIDIA driver ({cause}): {_NO_DRIVER_FIX}") from None
 
 
-def _simulator(config: Config) -> Environment:
+def _storage(config: Config) -> Storage:
+    records, directories = Records(config.state_dir), Directories(config.run_dir)
+    specs = CdiSpecs(config.cdi_dir or paths.default_cdi_dir(config.state_dir), directories.root)
+    if not config.simulate:
+        return Storage(records, directories, Libraries(config.state_dir), specs, Environment(), ())
     profile = PROFILES[config.simulator.profile]
     profile = msgspec.structs.replace(profile, cards=config.simulator.cards)
     with Machine.resume(config.run_dir / paths.SIMULATOR_NAME, profile) as machine:
-        return machine.environment
+        libraries = Libraries(config.state_dir, machine.container_files)
+        mounts = (machine.container_mount,)
+        return Storage(records, directories, libraries, specs, machine.environment, mounts)
+
+
+def _senses(config: Config, storage: Storage) -> Senses:
+    usual = runtime_sockets.usual(config.host_root, os.environ)
+    named = config.runtimes is not None
+    return Senses(
+        Monitor(storage.driver_environment.applied_to(os.environ)),
+        Runtimes(usual if config.runtimes is None else config.runtimes, named=named),
+        HamiWatcher(config.hami_dir),
+    )
 
 
 async def _run(
-    setup: Setup,
-    records: Records,
-    directories: Directories,
+    config: Config,
+    read_again: Callable[[], Config],
+    storage: Storage,
     tcp: socket.socket,
     unix: socket.socket,
 ) -> None:
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(_cancel_on_signal, tasks.cancel_scope)
-        monitor = Monitor(setup.driver.applied_to(os.environ))
-        await tasks.start(monitor.run)
-        if not monitor.latest.cards:
-            raise DriverError("; ".join(monitor.latest.skipped) or "it finds no GPU")
-        with closing(Node(setup, records, directories, monitor)) as node:
-            async with (
-                sockets.serving(admin.application(node), unix),
-                sockets.serving(public.application(node), tcp),
-            ):
-                log.info(
-                    "ready with %d %scard(s); metrics at http://%s/metrics",
-                    len(monitor.latest.cards),
-                    "simulated " if setup.simulated else "",
-                    setup.listen,
-                )
-                await node.run()
+    senses, listen = _senses(config, storage), str(Address(*tcp.getsockname()[:2]))
+    with anyio.open_signal_receiver(signal.SIGHUP) as hangups:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_cancel_on_signal, tasks.cancel_scope)
+            tasks.start_soon(senses.runtimes.run)
+            tasks.start_soon(senses.hami.run)
+            await tasks.start(senses.monitor.run)
+            if not (cards := senses.monitor.latest.cards):
+                raise DriverError("; ".join(senses.monitor.latest.skipped) or "it finds no GPU")
+            with closing(Node(config, storage, senses, listen)) as node:
+                tasks.start_soon(_reload_on, hangups, node, read_again)
+                async with (
+                    sockets.serving(admin.application(node), unix),
+                    sockets.serving(public.application(node), tcp),
+                ):
+                    kind = "simulated card(s)" if config.simulate else "card(s)"
+                    ready = f"ready with {len(cards)} {kind}; metrics at http://{listen}/metrics"
+                    log.info("%s", ready)
+                    systemd.notify("READY=1", f"STATUS={ready}")
+                    await node.run(after_tick=systemd.Watchdog().feed)
 
 
 async def _cancel_on_signal(scope: anyio.CancelScope) -> None:
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         log.info("stopping on %s", (await anext(signals)).name)
+    systemd.notify("STOPPING=1")
     scope.cancel()
+
+
+async def _reload_on(
+    hangups: AsyncIterator[signal.Signals], node: Node, read_again: Callable[[], Config]
+) -> None:
+    async for _ in hangups:
+        systemd.notify("RELOADING=1")
+        try:
+            node.config, unheeded = settings.reloaded(node.config, read_again())
+        except UsageError as error:
+            log.error("the config is refused, and the old one stays: %s", printable(str(error)))
+        else:
+            logs.configure(node.config.log_level)
+            log.info("reloaded the config")
+            if unheeded:
+                log.warning("restart vgpud to change %s", ", ".join(unheeded))
+        systemd.notify("READY=1")

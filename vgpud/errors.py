@@ -21,3 +21,7 @@ class DriverError(VgpudError):
 
 class DaemonUnavailableError(VgpudError):
     """No daemon answers on the admin socket."""
+
+
+class PeerError(VgpudError):
+    """A runtime, the kubelet or the API server is absent or failing. It will be tried again."""

@@ -36,6 +36,10 @@ def default_state_dir() -> Path:
     return _xdg("XDG_STATE_HOME") or Path.home() / ".local/state/vgpud"
 
 
+def default_cdi_dir(state_dir: Path) -> Path:
+    return Path("/etc/cdi") if os.geteuid() == 0 else state_dir / "cdi"
+
+
 def find_run_dir() -> Path:
     """The user's own daemon if there is one, else the system's."""
     own = default_run_dir()

@@ -3,34 +3,118 @@
 from __future__ import annotations
 
 import ctypes
+import errno
+import os
+import re
 import signal
-from contextlib import suppress
+import socket
+import sys
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from vgpud.core.processes import Identity, tenant_in_mounts
+from vgpud.core.units import printable
+
 PROC = Path("/proc")
 _PR_SET_PDEATHSIG = 1
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC
+
+
+def read(pid: int, name: str) -> str:
+    """One of a process's files; empty if the process has ended or the file is not ours to read."""
+    try:
+        return (PROC / str(pid) / name).read_bytes().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _stat(pid: int) -> tuple[str, list[str]] | None:
+    # The name before the fields may hold anything, brackets included.
+    before, _, after = read(pid, "stat").rpartition(")")
+    fields = after.split()
+    # A process whose first thread has ended shows as a zombie while the others run on.
+    if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
+        return None
+    return before.partition("(")[2], fields
 
 
 def start_ticks(pid: int) -> int | None:
     """When a running process began, which tells it from a later one with its pid."""
-    try:
-        stat = (PROC / str(pid) / "stat").read_bytes()
-    except OSError:
+    stat = _stat(pid)
+    return int(stat[1][19]) if stat else None
+
+
+def identify(pid: int) -> Identity | None:
+    if not (stat := _stat(pid)):
         return None
-    # The name before these fields may hold anything, brackets included.
-    fields = stat.rpartition(b")")[2].split()
-    state, threads, ticks = fields[0], int(fields[17]), int(fields[19])
-    # A process whose first thread has ended shows as a zombie while the others run on.
-    return None if state in b"ZX" and threads <= 1 else ticks
+    name, fields = stat
+    nested = re.search(r"^NSpid:.*\t(\d+)$", read(pid, "status"), re.MULTILINE)
+    inner_pid = int(nested[1]) if nested else pid
+    return Identity(pid, int(fields[19]), inner_pid, namespace_of(pid, "pid"), printable(name))
+
+
+def namespace_of(pid: int, kind: str) -> int:
+    """0 if it is unknown, as another user's is without CAP_SYS_PTRACE."""
+    try:
+        return (PROC / str(pid) / "ns" / kind).stat().st_ino
+    except OSError:
+        return 0
+
+
+def lineage(pid: int) -> Iterator[int]:
+    """The process, its parent, and so on."""
+    while pid and (stat := _stat(pid)):
+        yield pid
+        pid = int(stat[1][1])
+
+
+def is_ending(pid: int) -> bool:
+    """Its mappings are gone, and with them its ledger slot, but the driver may still list it."""
+    return read(pid, "statm")[:2] in ("", "0 ")
+
+
+def exists(pid: int) -> bool:
+    return os.access(f"/proc/{pid}", os.F_OK)
+
+
+def all_pids() -> list[int]:
+    return [int(path.name) for path in PROC.iterdir() if path.name.isdecimal()]
+
+
+def mounted_tenants() -> dict[str, int]:
+    """For each tenant whose directory some container has mounted, a process in that container."""
+    # One process speaks for its mount namespace.
+    speakers = {namespace_of(pid, "mnt") or -pid: pid for pid in reversed(all_pids())}
+    found = ((tenant_in_mounts(read(pid, "mountinfo")), pid) for pid in speakers.values())
+    return {tenant_id: pid for tenant_id, pid in found if tenant_id}
+
+
+def kill(process: Identity) -> None:
+    """Never a later process with its pid: the descriptor is taken before the check."""
+    handle = os.open(PROC / str(process.pid), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        if start_ticks(process.pid) != process.start_ticks:
+            raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
+        signal.pidfd_send_signal(handle, signal.SIGKILL)
+    finally:
+        os.close(handle)
+
+
+def peer_pid(connection: socket.socket) -> int:
+    """Who is at the other end of a Unix socket; 0 if that is outside our pid namespace."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int.from_bytes(credentials[:4], sys.byteorder)
+
+
+def sees_every_process() -> bool:
+    """If not, we may still see all that matter: a node can itself be a container."""
+    return own_pid_namespace() == _FIRST_PID_NAMESPACE
 
 
 def process_of_thread(thread_id: int) -> int:
-    with suppress(OSError):
-        for line in (PROC / str(thread_id) / "status").read_bytes().splitlines():
-            if line.startswith(b"Tgid:"):
-                return int(line.split()[1])
-    return thread_id
+    group = re.search(r"^Tgid:\t(\d+)$", read(thread_id, "status"), re.MULTILINE)
+    return int(group[1]) if group else thread_id
 
 
 @cache

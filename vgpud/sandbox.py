@@ -21,12 +21,15 @@ from vgpud.simulation.machine import Machine
 VGPUD = (sys.executable, "-P", "-m", "vgpud")
 START_SECONDS = 60.0
 STOP_SECONDS = 5.0
+_STEERING = (
+    *("VGPUD_", "OTEL_", "NOTIFY_SOCKET", "WATCHDOG_"),
+    *("CUDA_DEVICE_", "LD_PRELOAD", "LIBCUDA_", "GPU_CORE_"),
+)
 
 
 def clean_environment() -> dict[str, str]:
     """Ours, less whatever would steer a daemon or a shim."""
-    steering = ("VGPUD_", "CUDA_DEVICE_", "OTEL_", "LD_PRELOAD", "LIBCUDA_", "GPU_CORE_")
-    return {name: value for name, value in os.environ.items() if not name.startswith(steering)}
+    return {name: value for name, value in os.environ.items() if not name.startswith(_STEERING)}
 
 
 def stop(process: subprocess.Popen[Any]) -> None:
@@ -41,7 +44,11 @@ def stop(process: subprocess.Popen[Any]) -> None:
 class Sandbox:
     """On exit every process that it started has ended, and the directory is gone."""
 
-    def __init__(self, variables: Mapping[str, str] = {}, *, simulate: bool = True) -> None:
+    def __init__(
+        self, variables: Mapping[str, str] = {}, *, simulate: bool = True, root: Path | None = None
+    ) -> None:
+        """A `root` that is given takes the temporary directory's place, and is left."""
+        self._root = root
         self._variables = variables
         self._simulate = simulate
         self._stack = ExitStack()
@@ -49,8 +56,11 @@ class Sandbox:
     def __enter__(self) -> Self:
         with ExitStack() as on_failure:
             on_failure.push(self._stack)
-            root = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="vgpud-")))
+            root = self._root or Path(
+                self._stack.enter_context(tempfile.TemporaryDirectory(prefix="vgpud-"))
+            )
             self.run_dir, self.state_dir, self.log = root / "run", root / "state", root / "log"
+            self.cdi_dir, self.hami_dir = root / "cdi", root / "hami"
             self.client = Client(self.run_dir)
             self.environment = {
                 **clean_environment(),
@@ -58,6 +68,10 @@ class Sandbox:
                 "VGPUD_STATE_DIR": str(self.state_dir),
                 "VGPUD_LISTEN": "127.0.0.1:0",
                 "VGPUD_SIMULATE": str(self._simulate),
+                # It keeps off the host's own sockets and directories.
+                "VGPUD_RUNTIMES": "none",
+                "VGPUD_CDI_DIR": str(self.cdi_dir),
+                "VGPUD_HAMI_DIR": str(self.hami_dir),
                 **self._variables,
             }
             self.start_daemon()

@@ -45,7 +45,7 @@ def serve(run_dir, state_dir, *flags, env=None):
         "--listen",
         "127.0.0.1:0",
         *flags,
-        env=env,
+        env=(env or clean_environment()) | {"VGPUD_RUNTIMES": "none"},
     )
 
 

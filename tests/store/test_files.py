@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from vgpud import paths
 from vgpud.core.share import Priority, Share
-from vgpud.store import layout, shim
+from vgpud.store import layout
 from vgpud.store.directories import Directories
 from vgpud.store.ledger import LedgerDamagedError
+from vgpud.store.libraries import Libraries
 from vgpud.store.policy import PolicyFile
 from vgpud.store.records import Records
 
@@ -86,12 +87,12 @@ def test_a_death_stirs_only_its_own_tenant_and_an_overflow_stirs_all(tmp_path, s
 
 
 def test_the_shim_is_installed_under_its_hash_and_never_rewritten(tmp_path):
-    installed = shim.install(tmp_path)
+    installed = Libraries(tmp_path).shim
     inode = installed.stat().st_ino
     assert installed.parent == tmp_path / "lib"
     assert installed.read_bytes() == paths.SHIM.read_bytes()
-    assert shim.install(tmp_path).stat().st_ino == inode
+    assert Libraries(tmp_path).shim.stat().st_ino == inode
 
 
 def test_a_path_that_the_loader_would_split_is_never_preloaded(tmp_path):
-    assert shim.install(tmp_path / "my state") == paths.SHIM
+    assert Libraries(tmp_path / "my state").shim == paths.SHIM

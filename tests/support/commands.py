@@ -43,3 +43,12 @@ def metrics(node, **labels):
 
 def tenant_named(node, name):
     return next((each for each in node.client.status().tenants if each.name == name), None)
+
+
+def source_named(node, name):
+    return next((each for each in node.client.status().sources if each.name == name), None)
+
+
+def kill_daemon(node):
+    node.daemon.kill()
+    node.daemon.wait()

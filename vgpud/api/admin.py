@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import socket
-import struct
 from http import HTTPStatus
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from vgpud import procfs
 from vgpud.api import wire
 from vgpud.core.share import Change, Request
 from vgpud.errors import AdmissionError, UsageError
 from vgpud.node.node import Node
-
-_CREDENTIALS = struct.Struct("iII")
 
 
 def _json(body: object, status: int = HTTPStatus.OK) -> web.Response:
@@ -29,8 +26,7 @@ def _caller_pid(request: web.Request) -> int:
     peer = request.get_extra_info("socket")
     if peer is None:
         raise AdmissionError("the caller has gone")
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return int(_CREDENTIALS.unpack(credentials)[0])
+    return procfs.peer_pid(peer)
 
 
 @web.middleware
@@ -49,17 +45,42 @@ def application(node: Node) -> web.Application:
 
     async def run(request: web.Request) -> web.Response:
         asked = msgspec.json.decode(await request.read(), type=Request)
-        tenant = node.admit(asked, _caller_pid(request))
+        tenant = node.admission.run(asked, _caller_pid(request))
         record = tenant.record
         lease = str(tenant.directory.lease)
-        return _json(wire.Grant(record.id, record.shares, node.environment_of(tenant), lease))
+        return _json(
+            wire.Grant(record.id, record.shares, node.registry.environment_of(tenant), lease)
+        )
 
     async def resize(request: web.Request) -> web.Response:
         change = msgspec.json.decode(await request.read(), type=Change)
-        return _json(wire.Resized(node.resize(change)))
+        return _json(wire.Resized(node.admission.resize(change)))
+
+    async def create(request: web.Request) -> web.Response:
+        tenant = node.admission.create(msgspec.json.decode(await request.read(), type=Request))
+        return _json(wire.Created(tenant.record.shares, node.config.simulate))
+
+    async def kit(request: web.Request) -> web.Response:
+        name = msgspec.json.decode(await request.read(), type=wire.Name).name
+        try:
+            return _json(node.registry.kit_of(node.registry.lasting(name).record))
+        except OSError as error:
+            raise AdmissionError(f"{name}: can't install the shim: {error}") from None
+
+    async def remove(request: web.Request) -> web.Response:
+        asked = msgspec.json.decode(await request.read(), type=wire.Name)
+        node.admission.remove(asked.name)
+        return _json(asked)
 
     app = web.Application(client_max_size=wire.LARGEST_REQUEST_BYTES, middlewares=[_refusals])
     app.add_routes(
-        [web.get(wire.STATUS, status), web.post(wire.RUN, run), web.post(wire.RESIZE, resize)]
+        [
+            web.get(wire.STATUS, status),
+            web.post(wire.RUN, run),
+            web.post(wire.RESIZE, resize),
+            web.post(wire.CREATE, create),
+            web.post(wire.KIT, kit),
+            web.post(wire.REMOVE, remove),
+        ]
     )
     return app

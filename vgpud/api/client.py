@@ -13,13 +13,19 @@ import msgspec
 
 from vgpud import paths
 from vgpud.api import wire
+from vgpud.core.containers import Kit
 from vgpud.core.share import Change, Request
 from vgpud.core.snapshot import Snapshot
+from vgpud.core.units import printable
 from vgpud.errors import AdmissionError, DaemonUnavailableError, UsageError, VgpudError
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 10.0
+
+
+def _naming(name: str) -> bytes:
+    return msgspec.json.encode(wire.Name(printable(name)))
 
 
 class Client:
@@ -36,6 +42,15 @@ class Client:
 
     def resize(self, change: Change) -> wire.Resized:
         return self._call("POST", wire.RESIZE, msgspec.json.encode(change), wire.Resized)
+
+    def create(self, request: Request) -> wire.Created:
+        return self._call("POST", wire.CREATE, msgspec.json.encode(request), wire.Created)
+
+    def kit(self, name: str) -> Kit:
+        return self._call("POST", wire.KIT, _naming(name), Kit)
+
+    def remove(self, name: str) -> None:
+        self._call("POST", wire.REMOVE, _naming(name), wire.Name)
 
     def _call(self, method: str, route: str, body: bytes | None, answer: type[T]) -> T:
         status, content = self._exchange(method, route, body)

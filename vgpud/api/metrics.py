@@ -9,7 +9,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from vgpud.core.snapshot import CardStatus, Snapshot, TenantCardStatus
+from vgpud.core.snapshot import CardStatus, Snapshot, TenantCardStatus, TenantStatus
 
 T = TypeVar("T")
 Series = tuple[str, str, Callable[[T], float | None]]
@@ -26,6 +26,10 @@ CARD_SERIES: Sequence[Series[CardStatus]] = (
     ("gpu_memory_bytes", "Memory that programs can have.", lambda c: c.memory_total_bytes),
     ("gpu_memory_used_bytes", "Memory in use, by NVML.", lambda c: c.memory_used_bytes),
     ("gpu_memory_reserved_bytes", "Memory promised to tenants.", lambda c: c.memory_reserved_bytes),
+    ("gpu_memory_foreign_bytes", "Memory that no share covers, and that is promised to nobody.",
+     lambda c: c.memory_foreign_bytes),
+    ("gpu_foreign_processes", "Processes that belong to no tenant.",
+     lambda c: len(c.foreign_processes)),
     ("gpu_cores_reserved_ratio", "Time guaranteed to tenants.", lambda c: _ratio(c.cores_reserved)),
     ("gpu_utilization_ratio", "Time with a kernel running, by NVML.",
      lambda c: _ratio(c.cores_used)),
@@ -46,6 +50,18 @@ SHARE_SERIES: Sequence[Series[TenantCardStatus]] = (
      lambda s: s.refused_allocations),
     ("tenant_estimated_batches_total", "Batches charged by estimate because CUDA events failed.",
      lambda s: s.estimated_batches),
+)
+TENANT_SERIES: Sequence[Series[TenantStatus]] = (
+    ("tenant_containers", "Running containers that draw on it.", lambda t: len(t.containers)),
+    ("tenant_stopped_processes_total", "Processes stopped for passing the memory limit.",
+     lambda t: t.stopped_processes),
+)
+HAMI_SERIES: Sequence[Series[TenantCardStatus]] = (
+    ("hami_memory_limit_bytes", "The limit of a container on HAMi's library; 0 if it has none.",
+     lambda s: s.memory_limit_bytes),
+    ("hami_memory_used_bytes", "Its memory, as HAMi counts.", lambda s: s.memory_used_bytes),
+    ("hami_cores_limit_ratio", "Its compute limit; 0 if it has none.", lambda s: _ratio(s.cores)),
+    ("hami_utilization_ratio", "Its GPU time, as HAMi counts.", lambda s: _ratio(s.cores_used)),
 )
 # fmt: on
 
@@ -68,7 +84,9 @@ class _SnapshotCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         now = self._snapshot
-        shares = [((t.name, card.uuid), t, card) for t in now.tenants for card in t.cards]
+        ours = [each for each in now.tenants if each.kind != "hami"]
+        on_hami = [each for each in now.tenants if each.kind == "hami"]
+        shares = [((t.name, card.uuid), t, card) for t in ours for card in t.cards]
         yield from _families(
             [("info", "Always 1.", lambda _: 1)],
             ("version", "simulated"),
@@ -92,6 +110,17 @@ class _SnapshotCollector(Collector):
         )
         yield from _families(
             SHARE_SERIES, ("tenant", "gpu_uuid"), [(labels, card) for labels, _, card in shares]
+        )
+        yield from _families(TENANT_SERIES, ("tenant",), [((t.name,), t) for t in ours])
+        yield from _families(
+            [("hami_cache_readable", "0 if its figures can't be read.", lambda t: not t.problem)],
+            ("tenant",),
+            [((t.name,), t) for t in on_hami],
+        )
+        yield from _families(
+            HAMI_SERIES,
+            ("tenant", "gpu_uuid"),
+            [((t.name, card.uuid), card) for t in on_hami for card in t.cards],
         )
 
 

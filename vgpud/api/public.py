@@ -11,6 +11,8 @@ from vgpud.api import metrics
 from vgpud.node.node import Node
 
 STALLED_SECONDS = 5.0
+# Without the others, tenants are still admitted and limited.
+NEEDED_SOURCES = ("nvml",)
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -33,7 +35,8 @@ def application(node: Node) -> web.Application:
         return _verdict(stalled())
 
     async def readiness(_: web.Request) -> web.Response:
-        down = (f"{each.name}: {each.problem}" for each in node.snapshot.sources if not each.up)
+        needed = (each for each in node.snapshot.sources if each.name in NEEDED_SOURCES)
+        down = (f"{each.name}: {each.problem}" for each in needed if not each.up)
         no_card = None if any(card.healthy for card in node.snapshot.cards) else "no healthy card"
         return _verdict(stalled() or next(down, no_card))
 

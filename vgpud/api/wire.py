@@ -13,6 +13,12 @@ RUN = "/v1/run"
 """POST takes a `Request`, and gives the calling process a `Grant`, or a `Refusal` (400, 409)."""
 RESIZE = "/v1/resize"
 """POST takes a `Change`, and gives `Resized` or a `Refusal`."""
+CREATE = "/v1/create"
+"""POST takes a `Request`, and gives `Created` or a `Refusal`."""
+KIT = "/v1/kit"
+"""POST takes a `Name`, and gives a `Kit` or a `Refusal`."""
+REMOVE = "/v1/remove"
+"""POST takes a `Name`, and gives it back, or a `Refusal`."""
 
 LARGEST_REQUEST_BYTES = 64 << 10
 
@@ -27,6 +33,15 @@ class Grant(Struct, frozen=True):
 
 class Resized(Struct, frozen=True):
     shares: tuple[Share, ...]
+
+
+class Created(Struct, frozen=True):
+    shares: tuple[Share, ...]
+    simulated: bool
+
+
+class Name(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
 
 
 class Refusal(Struct, frozen=True):

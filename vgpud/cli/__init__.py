@@ -9,9 +9,21 @@ from typing import NoReturn
 import click
 
 from vgpud import __version__
+from vgpud.core.units import printable
 from vgpud.errors import VgpudError
 
-COMMANDS = ("demo", "serve", "run", "status", "set", "check-config", "shim-path")
+COMMANDS = (
+    "demo",
+    "serve",
+    "run",
+    "create",
+    "flags",
+    "remove",
+    "status",
+    "set",
+    "check-config",
+    "shim-path",
+)
 INTERRUPTED = 130
 
 
@@ -49,8 +61,7 @@ def _accepted(context: click.Context | None) -> str:
 
 def _fail(message: str, status: int) -> NoReturn:
     """One line, whatever a user's text in it holds."""
-    shown = "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
-    click.echo(f"vgpud: {shown}", err=True)
+    click.echo(f"vgpud: {printable(message)}", err=True)
     sys.exit(status)
 
 

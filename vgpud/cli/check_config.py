@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from functools import reduce
 from pathlib import Path
 
 import click
@@ -16,6 +15,14 @@ def command(file: str) -> None:
     settings = config.load(Path(file), {}, {})
     click.echo("# The config is valid.")
     for key in config.KEYS:
-        value: object = reduce(getattr, key.split("."), settings)
-        plain = value if isinstance(value, int) else str(value)
-        click.echo(f"{key} = {msgspec.json.encode(plain).decode()}")
+        value = config.value_of(settings, key)
+        if value is None:
+            click.echo(f"# {key} is left to vgpud")
+        else:
+            click.echo(f"{key} = {msgspec.json.encode(_plain(value)).decode()}")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, tuple):
+        return [_plain(each) for each in value]
+    return value if isinstance(value, int) else str(value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ import click
 
 from vgpud import paths
 from vgpud.api.client import Client
-from vgpud.core.share import WEIGHT_FORMS, Priority
+from vgpud.core.share import WEIGHT_FORMS, Priority, Request
 from vgpud.core.units import parse_cores, parse_size, quoted
 from vgpud.errors import UsageError
 
@@ -28,6 +28,13 @@ daemon_client = click.option(
     envvar="VGPUD_RUN_DIR",
     callback=_client,
     help="The daemon's run directory.",
+)
+gpus = click.option(
+    "--gpu",
+    "gpus",
+    metavar="UUID",
+    multiple=True,
+    help="The card; repeat it for the same share of several. Default: the emptiest that fits.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -77,3 +84,7 @@ def share(*, with_defaults: bool) -> Callable[[F], F]:
         return command
 
     return add_to
+
+
+def request(name: str, flags: Mapping[str, Any]) -> Request:
+    return Request(name, **{field: value for field, value in flags.items() if value is not None})

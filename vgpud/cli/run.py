@@ -10,7 +10,6 @@ import click
 
 from vgpud.api.client import Client
 from vgpud.cli import options
-from vgpud.core.share import Request
 from vgpud.errors import VgpudError
 from vgpud.store import locks
 
@@ -31,13 +30,7 @@ def _default_name(program: str) -> str:
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("--name", metavar="NAME", help="Default: the program's name and pid.")
 @options.share(with_defaults=True)
-@click.option(
-    "--gpu",
-    "gpus",
-    metavar="UUID",
-    multiple=True,
-    help="The card; repeat it for the same share of several. Default: the emptiest that fits.",
-)
+@options.gpus
 @options.daemon_client
 @click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True)
 def command(client: Client, name: str | None, program: tuple[str, ...], **flags: Any) -> None:
@@ -45,8 +38,7 @@ def command(client: Client, name: str | None, program: tuple[str, ...], **flags:
 
     The share covers every process that the program starts, and ends with the last of them.
     """
-    given = {field: value for field, value in flags.items() if value is not None}
-    request = Request(_default_name(program[0]) if name is None else name, **given)
+    request = options.request(_default_name(program[0]) if name is None else name, flags)
     if not shutil.which(program[0], os.F_OK):
         raise NotFoundError(f"{program[0]}: command not found")
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 
 import click
@@ -14,13 +15,15 @@ from vgpud import config
 @click.option("--state-dir", metavar="DIR", help="For records and the installed shim.")
 @click.option("--run-dir", metavar="DIR", help="For the socket and tenant files; best a tmpfs.")
 @click.option("--listen", metavar="HOST:PORT", help="For /metrics, /healthz and /readyz.")
+@click.option("--observe-only", is_flag=True, default=None, help="Report, and admit nobody.")
 def command(file: str | None, **flags: object) -> None:
     """Run the node daemon.
 
-    Flags override VGPUD_* variables, which override the file.
+    Flags override VGPUD_* variables, which override the file. SIGHUP reads it again.
     """
-    settings = config.load(Path(file) if file else None, os.environ, flags)
+    read = partial(config.load, Path(file) if file else None, os.environ, flags)
+    settings = read()
 
     from vgpud import daemon  # slow to import, and `vgpud --help` loads this module
 
-    daemon.serve(settings)
+    daemon.serve(settings, read)

@@ -1,16 +1,16 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import click
 import msgspec
 
 from vgpud.api.client import Client
 from vgpud.cli import options
-from vgpud.core.snapshot import CardStatus, Snapshot, TenantCardStatus, TenantStatus
+from vgpud.core.snapshot import CardStatus, ForeignProcess, Snapshot, TenantCardStatus, TenantStatus
 from vgpud.core.units import format_size
 
-MOST_PIDS_SHOWN = 3
+MOST_SHOWN = 3
 
 
 @click.command("status")
@@ -35,8 +35,10 @@ def command(client: Client, as_json: bool) -> None:
             for share in tenant.cards
             if share.uuid == card.uuid
         ]
-        headings = ("TENANT", "MEMORY", "CORES", "MAX", "USING", "PIDS")
+        headings = ("TENANT", "MEMORY", "CORES", "MAX", "USING", "PIDS", "CONTAINERS")
         out.print(tables.table(headings, rows) if rows else "No tenants.")
+        for process in card.foreign_processes:
+            out.print(_foreign(process))
         out.print()
     for note in _notes(snapshot):
         out.print(note)
@@ -44,34 +46,51 @@ def command(client: Client, as_json: bool) -> None:
 
 def _summary(card: CardStatus) -> str:
     busy = "" if card.cores_used is None else f", {card.cores_used:.0f}% busy"
+    withheld = card.memory_foreign_bytes
+    foreign = f"; {format_size(withheld)} is held outside any share" if withheld else ""
     return (
         f"{format_size(card.memory_reserved_bytes)} of {format_size(card.memory_total_bytes)} "
-        f"and {card.cores_reserved} of 100 cores promised{busy}"
+        f"and {card.cores_reserved} of 100 cores promised{busy}{foreign}"
     )
 
 
+def _foreign(process: ForeignProcess) -> str:
+    where = f" in the container {process.container}" if process.container else ""
+    held = f" holds {format_size(process.memory_bytes)} and" if process.memory_bytes else ""
+    return f"Process {process.pid} ({process.name}){where}{held} belongs to no tenant."
+
+
+def _some(items: Sequence[object]) -> str:
+    shown, more = ",".join(map(str, items[:MOST_SHOWN])), len(items) - MOST_SHOWN
+    return f"{shown} +{more}" if more > 0 else shown or "-"
+
+
 def _row(tenant: TenantStatus, share: TenantCardStatus) -> tuple[str, ...]:
-    pids = ",".join(map(str, tenant.pids[:MOST_PIDS_SHOWN]))
-    more = len(tenant.pids) - MOST_PIDS_SHOWN
     return (
-        tenant.name,
+        f"{tenant.name} (HAMi)" if tenant.kind == "hami" else tenant.name,
         f"{format_size(share.memory_used_bytes)} of {format_size(share.memory_limit_bytes)}",
         str(share.cores),
         str(share.max_cores),
         f"{share.cores_used:.1f}",
-        f"{pids} +{more}" if more > 0 else pids or "-",
+        _some(tenant.pids),
+        _some([each.name for each in tenant.containers]),
     )
 
 
 def _notes(snapshot: Snapshot) -> Iterator[str]:
     if snapshot.simulated:
         yield "These figures are simulated."
+    if snapshot.observe_only:
+        yield "This daemon only observes: it admits nobody."
     yield from (f"{each.name} is down: {each.problem}" for each in snapshot.sources if not each.up)
     yield from (
         f"{each.uuid} is unhealthy: {each.problem}" for each in snapshot.cards if each.problem
     )
     present = {card.uuid for card in snapshot.cards}
     for tenant in snapshot.tenants:
+        if tenant.kind == "hami":
+            yield from _hami_notes(tenant, present)
+            continue
         if tenant.problem:
             yield f"{tenant.name} is not enforced: {tenant.problem}"
         for share in tenant.cards:
@@ -82,3 +101,14 @@ def _notes(snapshot: Snapshot) -> Iterator[str]:
                     f"{tenant.name}: CUDA events failed to time {share.estimated_batches} batches, "
                     "which were charged by estimate"
                 )
+
+
+def _hami_notes(tenant: TenantStatus, present: Collection[str]) -> Iterator[str]:
+    """For those that have no row under a card."""
+    if not tenant.cards:
+        cause = tenant.problem or "it has not used the GPU"
+        yield f"{tenant.name} is on HAMi's library, and has no figures: {cause}"
+    for share in tenant.cards:
+        if share.uuid not in present:
+            used, limit = map(format_size, (share.memory_used_bytes, share.memory_limit_bytes))
+            yield f"{tenant.name} is on HAMi's library, with {used} of {limit} on {share.uuid}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from enum import StrEnum
 
 from msgspec import Struct
@@ -24,6 +25,13 @@ LARGEST_WEIGHT = 10_000
 WEIGHT_FORMS = f"a number from 0.01 to {LARGEST_WEIGHT}, such as 1 or 2.5"
 
 
+_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+
+
+def is_uuid(text: str) -> bool:
+    return bool(_UUID.fullmatch(text))
+
+
 class Priority(StrEnum):
     HIGH = "high"
     NORMAL = "normal"
@@ -32,6 +40,11 @@ class Priority(StrEnum):
     @property
     def rank(self) -> int:
         return {Priority.HIGH: 2, Priority.NORMAL: 1, Priority.LOW: 0}[self]
+
+    @classmethod
+    def of_hami(cls, number: int) -> Priority:
+        """There a lower number wins, and 1 is the default."""
+        return cls.HIGH if number < 1 else cls.NORMAL if number == 1 else cls.LOW
 
 
 class Card(Struct, frozen=True):

@@ -13,6 +13,15 @@ class SourceStatus(Struct, frozen=True):
     problem: str | None = None
 
 
+class ForeignProcess(Struct, frozen=True):
+    pid: int
+    name: str
+    container: str | None
+    cgroup: str
+    memory_bytes: int | None
+    cores_used: float
+
+
 class CardStatus(Struct, frozen=True):
     uuid: str
     name: str
@@ -23,6 +32,8 @@ class CardStatus(Struct, frozen=True):
     memory_reserved_bytes: int
     cores_reserved: int
     cores_used: float | None
+    memory_foreign_bytes: int = 0
+    foreign_processes: tuple[ForeignProcess, ...] = ()
 
 
 class TenantCardStatus(Struct, frozen=True):
@@ -41,6 +52,14 @@ class TenantCardStatus(Struct, frozen=True):
     estimated_batches: int
 
 
+class ContainerStatus(Struct, frozen=True):
+    id: str
+    name: str
+    runtime: str | None
+    """None if only its cgroup tells of it."""
+    pids: tuple[int, ...]
+
+
 class TenantStatus(Struct, frozen=True):
     id: str
     name: str
@@ -48,6 +67,9 @@ class TenantStatus(Struct, frozen=True):
     problem: str | None
     pids: tuple[int, ...]
     cards: tuple[TenantCardStatus, ...]
+    kind: str = "process"
+    containers: tuple[ContainerStatus, ...] = ()
+    stopped_processes: int = 0
 
 
 class Snapshot(Struct, frozen=True):
@@ -58,3 +80,4 @@ class Snapshot(Struct, frozen=True):
     sources: tuple[SourceStatus, ...]
     cards: tuple[CardStatus, ...]
     tenants: tuple[TenantStatus, ...]
+    observe_only: bool = False

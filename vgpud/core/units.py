@@ -42,6 +42,11 @@ def quoted(text: object) -> str:
     return shown if len(shown) <= 80 else shown[:77] + "..."
 
 
+def printable(text: str) -> str:
+    """Text from outside, with whatever could steer a terminal or split a line spelt out."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def parse_size(text: str) -> Size:
     match = _SIZE.fullmatch(text.strip())
     # A fraction with no unit is more likely a forgotten "Gi" than a part of a MiB.

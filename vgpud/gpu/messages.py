@@ -12,13 +12,20 @@ class Ask(Struct, frozen=True):
     """A process list takes milliseconds under a driver-wide lock, so it is not asked each time."""
 
 
+class ProcessSample(Struct, frozen=True):
+    memory_bytes: int | None
+    """Some drivers give no figure."""
+    utilization: float
+    """Since the last list. It is coarse: NVML names one process for each of its periods."""
+
+
 class CardSample(Struct, frozen=True):
     card: Card
     fault: str | None = None
     utilization: float | None = None
     memory_used_bytes: int | None = None
-    process_bytes: dict[int, int] | None = None
-    """By pid, for those that NVML gives a figure for."""
+    processes: dict[int, ProcessSample] | None = None
+    """By pid."""
 
 
 class Sample(Struct, frozen=True, tag=True):

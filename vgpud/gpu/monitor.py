@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
@@ -84,6 +85,11 @@ class Monitor:
         self.latest_with_processes = self.latest
         self.problem: str | None = None
 
+    def utilization(self) -> dict[str, float | None]:
+        """By card. A stale figure is worse than none."""
+        cards = () if self.problem else self.latest.cards
+        return {each.card.uuid: each.utilization for each in cards}
+
     def hurry(self) -> None:
         """Asks for the next sample soon. Without this they come once a second."""
         self._wanted.set()
@@ -109,8 +115,8 @@ class Monitor:
             await anyio.sleep(RETRY_SECONDS)
 
     async def _take_sample(self, child: _Child) -> None:
-        age_ns = self.latest.began_ns - self.latest_with_processes.began_ns
-        processes = self._wanted.is_set() and age_ns >= PROCESS_PERIOD_SECONDS * 0.9e9
+        age_ns = time.monotonic_ns() - self.latest_with_processes.began_ns
+        processes = age_ns >= PROCESS_PERIOD_SECONDS * 0.9e9
         self._wanted = anyio.Event()
         sample = await child.ask(Ask(processes))
         for reason in set(sample.skipped) - set(self.latest.skipped):

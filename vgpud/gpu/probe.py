@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -12,10 +11,9 @@ import msgspec
 import pynvml
 
 from vgpud import procfs
-from vgpud.core.share import Card
-from vgpud.gpu.messages import Ask, CardSample, Failure, Sample
-
-_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+from vgpud.core.share import Card, is_uuid
+from vgpud.gpu.messages import Ask, CardSample, Failure, ProcessSample, Sample
+from vgpud.gpu.processes import memory_by_pid
 
 
 def _optional(call: Callable[..., Any], *arguments: object) -> Any:
@@ -28,7 +26,7 @@ def _optional(call: Callable[..., Any], *arguments: object) -> Any:
 
 def _describe(handle: object) -> Card:
     uuid = pynvml.nvmlDeviceGetUUID(handle)
-    if not _UUID.fullmatch(uuid):
+    if not is_uuid(uuid):
         raise ValueError(f"its UUID {uuid!r} has an unknown form")
     total = pynvml.nvmlDeviceGetMemoryInfo(handle).total
     parts = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
@@ -38,37 +36,50 @@ def _describe(handle: object) -> Card:
     return Card(uuid, _optional(pynvml.nvmlDeviceGetName, handle) or "unknown", usable)
 
 
-def _process_bytes(handle: object) -> dict[int, int] | None:
-    listed = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    if listed is None:
-        return None
-    # Drivers 535 to 575 give the id of the thread that opened them.
-    return {
-        procfs.process_of_thread(each.pid): each.usedGpuMemory
-        for each in listed
-        if each.usedGpuMemory
-    }
+class _Device:
+    def __init__(self, handle: object) -> None:
+        self._handle = handle
+        self._card = _describe(handle)
+        self._free_when_empty: int | None = None
+        self._sampled_until_us = time.time_ns() // 1000
 
+    def sample(self, ask: Ask) -> CardSample:
+        try:
+            free = pynvml.nvmlDeviceGetMemoryInfo(self._handle).free
+        except pynvml.NVMLError as error:
+            return CardSample(self._card, fault=str(error))
+        rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, self._handle)
+        return CardSample(
+            self._card,
+            utilization=None if rates is None else min(rates.gpu, 100) / 100,
+            memory_used_bytes=max(0, self._card.memory_bytes - free),
+            processes=self._processes(free) if ask.processes else None,
+        )
 
-def _sample(handle: object, card: Card, ask: Ask) -> CardSample:
-    try:
-        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    except pynvml.NVMLError as error:
-        return CardSample(card, fault=str(error))
-    rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    return CardSample(
-        card,
-        utilization=None if rates is None else min(rates.gpu, 100) / 100,
-        memory_used_bytes=max(0, card.memory_bytes - memory.free),
-        process_bytes=_process_bytes(handle) if ask.processes else None,
-    )
+    def _processes(self, free: int) -> dict[int, ProcessSample] | None:
+        if free == self._free_when_empty:
+            return {}
+        if (memory := memory_by_pid(self._handle)) is None:
+            return None
+        if not memory:
+            self._free_when_empty = max(free, self._free_when_empty or 0)
+        busy = self._utilization() if memory else {}
+        return {pid: ProcessSample(count, busy.get(pid, 0.0)) for pid, count in memory.items()}
+
+    def _utilization(self) -> dict[int, float]:
+        since_us, self._sampled_until_us = self._sampled_until_us, time.time_ns() // 1000
+        samples = _optional(pynvml.nvmlDeviceGetProcessUtilization, self._handle, since_us)
+        return {
+            procfs.process_of_thread(each.pid): min(each.smUtil, 100) / 100
+            for each in samples or ()
+        }
 
 
 class Probe:
     def __init__(self) -> None:
         pynvml.nvmlInit()
         self._count: int = pynvml.nvmlDeviceGetCount()
-        self._cards: dict[int, tuple[object, Card]] = {}
+        self._cards: dict[int, _Device] = {}
 
     def sample(self, ask: Ask) -> Sample:
         began_ns = time.monotonic_ns()
@@ -76,12 +87,11 @@ class Probe:
         for index in range(self._count):
             try:
                 if index not in self._cards:
-                    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                    self._cards[index] = handle, _describe(handle)
+                    self._cards[index] = _Device(pynvml.nvmlDeviceGetHandleByIndex(index))
             except (pynvml.NVMLError, ValueError) as error:
                 skipped.append(f"GPU {index} is not offered: {error}")
             else:
-                cards.append(_sample(*self._cards[index], ask))
+                cards.append(self._cards[index].sample(ask))
         return Sample(began_ns, tuple(cards), tuple(skipped))
 
 

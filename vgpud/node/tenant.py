@@ -5,26 +5,29 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from opentelemetry.trace import SpanContext
 
 from vgpud import procfs
 from vgpud.core.attribution import Activity, blend
+from vgpud.core.audit import Evidence
 from vgpud.core.control import Observed, Terms
 from vgpud.core.hidden import hidden_bytes
-from vgpud.core.snapshot import TenantCardStatus, TenantStatus
+from vgpud.core.processes import Identity
+from vgpud.core.snapshot import ContainerStatus, TenantCardStatus, TenantStatus
+from vgpud.gpu.messages import ProcessSample, Sample
+from vgpud.node.lifetime import Lifetime
 from vgpud.store.directories import TenantDirectory
 from vgpud.store.ledger import LedgerDamagedError, Process, Reading, Times, Totals
-from vgpud.store.records import Record
+from vgpud.store.records import ProcessTree, Record
 
 log = logging.getLogger(__name__)
 
 # The kernel reports a closed file just before it drops the file's locks, so look a few times.
 LOOKS_AFTER_EVENT = 3
-# For a holder whose pid we can't see to take up its lease.
-GRACE_SECONDS = 10.0
 USE_SMOOTHING_SECONDS = 1.0
 # A new daemon's running means begin at nothing. Until they have settled, the figures that the last
 # one left in the policy are the better ones, for as long as the shims still follow those.
@@ -53,7 +56,8 @@ class _Card:
     totals: Totals = field(default_factory=Totals)
     rate: float = 0.0
     use: float = 0.0
-    unmetered_ns: float = 0.0
+    outside_bytes: int = 0
+    """Held by its processes that have no shim."""
 
 
 class Tenant:
@@ -66,11 +70,17 @@ class Tenant:
         self._cards = [_Card() for _ in record.shares]
         self._processes: dict[int, _Tracked] = {}
         self._read_at_ns: int | None = None
-        self._problem: str | None = None
+        self._ledger_problem: str | None = None
+        self._finding: str | None = None
         self._metered = True
-        self._in_use = False
         self._looks_left = LOOKS_AFTER_EVENT
-        self._holder_pid: int | None = record.holder.pid or None
+        self._lifetime = Lifetime(record, directory)
+        self.containers: tuple[ContainerStatus, ...] = ()
+        self.other_pids: Collection[int] = ()
+        """Those that a runtime or NVML tells of."""
+        self.excess_bytes: dict[str, int] = {}
+        """By card, what NVML shows it to hold beyond its share."""
+        self.stopped_processes = 0
         now_ns, beat_ns = time.monotonic_ns(), directory.policy.heartbeat_ns
         self._inherited_at_ns = now_ns if beat_ns and now_ns - beat_ns < INHERITED_FOR_NS else None
 
@@ -78,43 +88,101 @@ class Tenant:
     def has_processes(self) -> bool:
         return bool(self._processes)
 
+    @property
+    def is_for_containers(self) -> bool:
+        return not isinstance(self.record.holder, ProcessTree)
+
+    @property
+    def problem(self) -> str | None:
+        """Why its limits are known not to hold."""
+        return self._ledger_problem or self._finding
+
+    @property
+    def pids(self) -> set[int]:
+        own = (each.host_pid for each in self._processes.values())
+        return {pid for pid in (self._lifetime.holder_pid, *own, *self.other_pids) if pid}
+
+    @property
+    def slot_keys(self) -> list[Hashable]:
+        return [each.key for each in self._processes.values()]
+
+    @property
+    def nameless_slots(self) -> int:
+        return sum(each.host_pid is None for each in self._processes.values())
+
+    def name_slots(self, candidates: Sequence[Identity]) -> None:
+        """Pairs the ledger's processes, which know only their own pids, with the host's."""
+        taken = {each.host_pid for each in self._processes.values()}
+        for tracked in self._processes.values():
+            slot = tracked.process
+            for each in () if tracked.host_pid else candidates:
+                wrote = each.is_who_wrote(slot.pid, slot.pid_namespace, slot.start_ticks)
+                if wrote and each.pid not in taken:
+                    tracked.host_pid = each.pid
+                    taken.add(each.pid)
+                    break
+
+    def _indexes(self, uuid: str) -> list[int]:
+        return [index for index, share in enumerate(self.record.shares) if share.uuid == uuid]
+
+    def counted_bytes(self, host_pid: int, uuid: str) -> int | None:
+        """What a process's calls have asked of a card; None if it has no slot."""
+        for each in self._processes.values():
+            if each.host_pid == host_pid:
+                return sum(each.process.holdings[card].held_bytes for card in self._indexes(uuid))
+        return None
+
+    def holdings_on(self, uuid: str) -> list[int]:
+        """The memory of each process that has any there."""
+        processes = [each.process for each in self._processes.values()]
+        held = (self._memory([each], card) for card in self._indexes(uuid) for each in processes)
+        return list(filter(None, held))
+
+    def use_of(self, uuid: str) -> float:
+        return sum(self._cards[card].use for card in self._indexes(uuid))
+
+    def take_audit(self, evidence: Sequence[Evidence], finding: str | None) -> None:
+        outside = {each.uuid: sum(one.memory_bytes for one in each.bare) for each in evidence}
+        for share, card in zip(self.record.shares, self._cards, strict=True):
+            card.outside_bytes = outside.get(share.uuid, 0)
+        self.excess_bytes = {
+            each.uuid: max(0, each.held_bytes - each.memory_limit_bytes) for each in evidence
+        }
+        self._set_problems(self._ledger_problem, finding)
+
+    def _set_problems(self, of_ledger: str | None, finding: str | None) -> None:
+        before, self._ledger_problem, self._finding = self.problem, of_ledger, finding
+        if self.problem and not before:
+            log.error("%s is not enforced: %s", self.record.name, self.problem)
+        elif before and not self.problem:
+            log.info("%s is enforced again", self.record.name)
+
     def stir(self) -> None:
         """One of its processes may have ended."""
         self._looks_left = LOOKS_AFTER_EVENT
 
     def has_ended(self) -> bool:
-        if self._looks_left or not self._in_use:
-            self._in_use = self.directory.is_in_use()
-            self._holder_pid = self._living_holder()
-        if self._in_use or self._holder_pid:
-            return False
-        age = time.time() - self.record.admitted_at
-        return bool(self.record.holder.pid) or not 0 <= age < GRACE_SECONDS
-
-    def _living_holder(self) -> int | None:
-        holder = self.record.holder
-        same_boot = holder.boot_id == procfs.boot_id()
-        alive = same_boot and procfs.start_ticks(holder.pid) == holder.start_ticks
-        return holder.pid if alive else None
+        return self._lifetime.is_over(stirred=self._looks_left > 0)
 
     def observe(self, now_ns: int, utilization: Mapping[str, float | None]) -> None:
         if self._looks_left:
             self._looks_left -= 1
             self.directory.ledger.doubt_owners()
+            if self._ledger_problem and self.is_for_containers:
+                with suppress(OSError):
+                    self.directory.ledger.mend([card.totals for card in self._cards])
         reading = self._read(now_ns)
         elapsed_ns = now_ns - (self._read_at_ns or now_ns)
         self._read_at_ns = now_ns
         self._processes = {
             process.slot: self._track(process, now_ns, elapsed_ns) for process in reading.processes
         }
-        for share, card, totals in zip(
-            self.record.shares, self._cards, reading.totals, strict=True
-        ):
+        for index, (card, totals) in enumerate(zip(self._cards, reading.totals, strict=True)):
             if elapsed_ns:
                 used_ns: float = _growth(card.totals.charged_ns, totals.charged_ns)
                 if not self._metered and self._processes:  # all that runs on its card is its own
-                    used_ns = elapsed_ns * (utilization.get(share.uuid) or 0)
-                    card.unmetered_ns += used_ns
+                    used_ns = elapsed_ns * (utilization.get(self.record.shares[index].uuid) or 0)
+                    self.directory.policy.add_unmetered(index, round(used_ns))
                 gain = -math.expm1(-elapsed_ns / 1e9 / USE_SMOOTHING_SECONDS)
                 card.use = blend(card.use, used_ns / elapsed_ns, gain)
             card.totals = totals
@@ -128,9 +196,7 @@ class Tenant:
         except (LedgerDamagedError, OSError) as error:
             reading = Reading(tuple(card.totals for card in self._cards))
             problem = f"its ledger is damaged ({error}); start the program again"
-        if problem and not self._problem:
-            log.error("%s is not enforced: %s", self.record.name, problem)
-        self._problem = problem
+        self._set_problems(problem, self._finding)
         return reading
 
     def _track(self, process: Process, now_ns: int, elapsed_ns: int) -> _Tracked:
@@ -152,11 +218,19 @@ class Tenant:
         processes = {each.key: each.activities[card] for each in self._processes.values()}
         return Observed(self.record.shares[card], processes)
 
-    def correct_hidden(self, card: int, began_ns: int, nvml_bytes: Mapping[int, int]) -> None:
+    def correct_hidden(self, listing: Sample) -> None:
+        for sample in listing.cards:
+            for card in self._indexes(sample.card.uuid):
+                self._correct_hidden(card, listing.began_ns, sample.processes or {})
+
+    def _correct_hidden(
+        self, card: int, began_ns: int, listed: Mapping[int, ProcessSample]
+    ) -> None:
         """NVML's figure and the ledger's can be compared only if nothing moved between them."""
         for tracked in self._processes.values():
             holding = tracked.process.holdings[card]
-            seen = nvml_bytes.get(tracked.host_pid) if tracked.host_pid else None
+            sample = listed.get(tracked.host_pid) if tracked.host_pid else None
+            seen = sample.memory_bytes if sample else None
             if seen and tracked.unchanged_since_ns[card] < began_ns:
                 count = hidden_bytes(
                     seen,
@@ -200,14 +274,16 @@ class Tenant:
         return sum(each.holdings[card].held_bytes + self._hidden(each, card) for each in processes)
 
     def status(self) -> TenantStatus:
-        pids = {self._holder_pid, *(each.host_pid for each in self._processes.values())}
         return TenantStatus(
             id=self.record.id,
             name=self.record.name,
-            enforced=self._problem is None,
-            problem=self._problem,
-            pids=tuple(sorted(pid for pid in pids if pid)),
+            enforced=self.problem is None,
+            problem=self.problem,
+            pids=tuple(sorted(self.pids)),
             cards=tuple(map(self._card_status, range(len(self._cards)))),
+            kind=self.record.kind,
+            containers=self.containers,
+            stopped_processes=self.stopped_processes,
         )
 
     def _card_status(self, index: int) -> TenantCardStatus:
@@ -215,16 +291,14 @@ class Tenant:
         return TenantCardStatus(
             uuid=share.uuid,
             memory_limit_bytes=share.memory_bytes,
-            memory_used_bytes=self._memory(
-                (each.process for each in self._processes.values()), index
-            ),
+            memory_used_bytes=sum(self.holdings_on(share.uuid)) + card.outside_bytes,
             cores=share.cores,
             max_cores=share.max_cores,
             cores_allowed=round(100 * card.rate, 1),
             cores_used=round(100 * min(card.use, 1), 1),
             weight=share.weight,
             priority=share.priority,
-            gpu_seconds=(card.totals.charged_ns + card.unmetered_ns) / 1e9,
+            gpu_seconds=(card.totals.charged_ns + self.directory.policy.unmetered_ns(index)) / 1e9,
             throttled_seconds=card.totals.throttled_ns / 1e9,
             refused_allocations=card.totals.refused_allocations,
             estimated_batches=card.totals.estimated_batches,

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from vgpud import paths
+from vgpud.core.containers import Mount
 from vgpud.core.environment import Environment
 from vgpud.errors import VgpudError
 from vgpud.simulation.profiles import Profile
@@ -97,15 +98,16 @@ class Machine:
 
     @classmethod
     def resume(cls, path: Path, profile: Profile) -> Self:
-        """The machine that is there while programs run on it, else a new one."""
+        """Keeps the file that containers have mounted, and its profile while programs run."""
         try:
             machine = cls(path)
         except VgpudError:
+            if path.is_dir():
+                path.rmdir()  # a runtime makes a directory of any mount source that is missing
             return cls.create(path, profile)
-        if any(process.alive for process in machine.truth().processes):
-            return machine
-        machine.close()
-        return cls.create(path, profile)
+        if not any(process.alive for process in machine.truth().processes):
+            machine.set(**msgspec.structs.asdict(profile))
+        return machine
 
     def __enter__(self) -> Self:
         return self
@@ -132,10 +134,27 @@ class Machine:
             _control().sim_free(text)
 
     @property
+    def libraries(self) -> Path:
+        old = paths.NATIVE / f"sim-{self.truth().driver_version}"
+        return old if old.exists() else paths.SIMULATOR_DRIVER
+
+    @property
     def environment(self) -> Environment:
         """What makes a process load the simulator, and find this machine."""
-        old = paths.NATIVE / f"sim-{self.truth().driver_version}"
         return Environment(
             assign={STATE_VARIABLE: str(self.path)},
-            prepend={"LD_LIBRARY_PATH": str(old if old.exists() else paths.SIMULATOR_DRIVER)},
+            prepend={"LD_LIBRARY_PATH": str(self.libraries)},
         )
+
+    @property
+    def container_files(self) -> dict[Path, tuple[str, ...]]:
+        """Where a container needs each file, to find the simulator with no variable's help."""
+        # Debian's loader looks in the first directory, and Red Hat's in the second.
+        return {paths.SAMPLE_LOAD: (f"/usr/local/bin/{paths.SAMPLE_LOAD.name}",)} | {
+            self.libraries / name: (f"/usr/lib/{name}", f"/usr/lib64/{name}")
+            for name in ("libcuda.so.1", "libnvidia-ml.so.1")
+        }
+
+    @property
+    def container_mount(self) -> Mount:
+        return Mount(str(self.path), "/run/vgpud-simulator", writable=True)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from inotify_simple import INotify, flags
 
 from vgpud.core.share import Share
 from vgpud.store import locks
-from vgpud.store.files import make_directory, write_atomically
+from vgpud.store.files import label_for_containers, make_directory, write_atomically
 from vgpud.store.ledger import LedgerFile
 from vgpud.store.policy import PolicyFile
 
@@ -37,7 +37,7 @@ class TenantDirectory:
 class Directories:
     def __init__(self, run_dir: Path) -> None:
         # Not listable: a tenant's random id is what keeps other users from its ledger.
-        self._root = make_directory(run_dir / "tenants", 0o711)
+        self.root = make_directory(run_dir / "tenants", 0o711)
         self._inotify = INotify(nonblocking=True)
         self._watched: dict[int, str] = {}
 
@@ -45,20 +45,21 @@ class Directories:
         self._inotify.close()
 
     def open(self, tenant_id: str, shares: Sequence[Share]) -> TenantDirectory:
-        path = make_directory(self._root / tenant_id, 0o755)
+        path = make_directory(self.root / tenant_id, 0o755)
+        label_for_containers(path)
         self._watched[self._inotify.add_watch(path, flags.CLOSE_WRITE)] = tenant_id
         return TenantDirectory(path, shares)
 
     def remove(self, tenant_id: str) -> None:
         # The kernel drops the watch with the directory.
-        shutil.rmtree(self._root / tenant_id, ignore_errors=True)
+        shutil.rmtree(self.root / tenant_id, ignore_errors=True)
         self._watched = {watch: id_ for watch, id_ in self._watched.items() if id_ != tenant_id}
 
-    def remove_unused(self, keep: Collection[str]) -> None:
-        """Clears what has no record. A directory that a process still uses keeps its limits."""
-        for path in self._root.iterdir():
-            if path.name not in keep and not _is_in_use(path):
-                self.remove(path.name)
+    def present(self) -> set[str]:
+        return {path.name for path in self.root.glob("*")}
+
+    def is_in_use(self, tenant_id: str) -> bool:
+        return _is_in_use(self.root / tenant_id)
 
     def stirred(self) -> set[str]:
         """The tenants in which a process ended since the last call; all, if events were lost."""

@@ -3,7 +3,17 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
+
+_SELINUX = "security.selinux"
+
+
+def label_for_containers(path: Path) -> None:
+    """Under SELinux a container can use only files of this type. Elsewhere files have no label."""
+    with suppress(OSError):
+        os.getxattr(path, _SELINUX)
+        os.setxattr(path, _SELINUX, b"system_u:object_r:container_file_t:s0")
 
 
 def write_atomically(
@@ -19,6 +29,10 @@ def write_atomically(
             os.fchmod(file.fileno(), mode)
             if durable:
                 os.fsync(file.fileno())
+        if mode & 0o004:
+            label_for_containers(partial)
+        if path.is_dir():
+            path.rmdir()  # a runtime makes a directory of any mount source that is missing
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -28,6 +42,12 @@ def write_atomically(
             os.fsync(directory)
         finally:
             os.close(directory)
+
+
+def keep_current(path: Path, content: bytes, mode: int) -> None:
+    """Whoever has the old file open, mapped or mounted keeps it, unchanged."""
+    if not path.is_file() or path.read_bytes() != content:
+        write_atomically(path, content, mode, durable=True)
 
 
 def make_directory(path: Path, mode: int) -> Path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from ctypes import sizeof
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from vgpud.store.files import write_atomically
 _HEADER = layout.FileHeader(layout.LEDGER_MAGIC, layout.LAYOUT_VERSION, layout.LEDGER_BYTES)
 _HEAD_BYTES = sizeof(layout.Ledger)
 _SLOT_BYTES = sizeof(layout.LedgerSlot)
+# These take their storage at once, so that a full disk keeps no tenant from starting processes.
+_BACKED_SLOTS = 32
 _MOST_BYTES = 1 << 50
 _LARGEST_PID = 1 << 22
 
@@ -69,16 +72,33 @@ class Reading(NamedTuple):
 
 class LedgerFile:
     def __init__(self, path: Path, card_count: int) -> None:
-        if not path.exists():
+        if not path.is_file():
             # Any user in a container writes it. On the host, only who knows the tenant's id can.
-            head = bytes(layout.Ledger(header=_HEADER))
-            write_atomically(path, head, 0o666, length=layout.LEDGER_BYTES)
+            start = bytes(layout.Ledger(header=_HEADER)) + bytes(_BACKED_SLOTS * _SLOT_BYTES)
+            write_atomically(path, start, 0o666, length=layout.LEDGER_BYTES)
+        self._path = path
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
         self._card_count = card_count
         self._owners: dict[int, tuple[int, bool]] = {}
 
     def close(self) -> None:
         os.close(self._fd)
+
+    def mend(self, totals: Sequence[Totals]) -> None:
+        """Starts it afresh from these counters, unless a process is using it.
+
+        In place, since containers have this very file mounted.
+        """
+        head = layout.Ledger(header=_HEADER)
+        for card, kept in zip(head.cards, totals, strict=False):
+            for name, value in kept._asdict().items():
+                setattr(card, name, value)
+        if locks.file_is_held(self._path):  # to open it for writing would stir its tenant again
+            return
+        with self._path.open("r+b", buffering=0) as file:
+            if locks.take_all(file.fileno()):
+                file.truncate(layout.LEDGER_BYTES)
+                file.write(bytes(head).ljust(layout.LEDGER_BYTES, b"\0"))
 
     def doubt_owners(self) -> None:
         """Has the next reading ask the kernel again which slots are held."""

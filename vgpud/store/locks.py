@@ -6,7 +6,7 @@ import fcntl
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vgpud.errors import VgpudError
@@ -27,6 +27,15 @@ def is_held(fd: int, start: int, length: int = 1) -> bool:
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
+def take_all(fd: int) -> bool:
+    """Locks the whole file until it is closed, if nobody holds any of it."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _range(fcntl.F_WRLCK, 0, _TO_THE_END))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
 def hold_lease(path: Path) -> None:
     """Holds the lease until this process, and all that inherit from it, have ended."""
     with path.open("ab") as lease:
@@ -38,7 +47,7 @@ def file_is_held(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return is_held(file.fileno(), 0, _TO_THE_END)
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return False
 
 
@@ -53,7 +62,6 @@ def sole_daemon(path: Path, flag: str) -> Iterator[None]:
                 f"another vgpud (pid {file.read(16).strip() or 'unknown'}) is already running in "
                 f"{path.parent}: stop it, or give this one its own {flag}"
             ) from None
-        file.truncate()
-        file.write(str(os.getpid()))
-        file.flush()
+        with suppress(OSError):  # a full disk costs only the pid in the message above
+            os.pwrite(file.fileno(), b"%-15d\n" % os.getpid(), 0)
         yield

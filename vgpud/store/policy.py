@@ -48,7 +48,7 @@ class PolicyFile:
 
     def __init__(self, path: Path, shares: Sequence[Share]) -> None:
         first = _first_policy(shares)
-        if not (path.exists() and _describes(path.read_bytes(), first)):
+        if not (path.is_file() and _describes(path.read_bytes(), first)):
             # No holes: on a full tmpfs, touching one through a mapping is a SIGBUS.
             write_atomically(path, bytes(first).ljust(first.header.length, b"\0"), 0o644)
         with path.open("r+b") as file:
@@ -74,6 +74,13 @@ class PolicyFile:
     @property
     def heartbeat_ns(self) -> int:
         return int(self._policy.heartbeat_ns)
+
+    def unmetered_ns(self, card: int) -> int:
+        return int(self._policy.cards[card].unmetered_ns)
+
+    def add_unmetered(self, card: int, ns: int) -> None:
+        """Kept here so that the next daemon counts on from it."""
+        self._policy.cards[card].unmetered_ns += ns
 
     def set_own(self, card: int, slot: int, own: float) -> None:
         self._processes[card][slot].own_ppm = _ppm(own)

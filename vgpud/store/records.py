@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from vgpud.core.share import Share
+from vgpud.core.share import Share, is_uuid
+from vgpud.core.units import LARGEST_SIZE
 from vgpud.store.files import make_directory, write_atomically
 from vgpud.store.layout import MAX_CARDS
 
@@ -24,13 +26,32 @@ class ProcessTree(Struct, frozen=True, tag_field="kind", tag="process"):
     start_ticks: int
 
 
+class Lasting(Struct, frozen=True, tag_field="kind", tag="named"):
+    """A tenant from `vgpud create`. Nothing holds it: it lasts until it is removed."""
+
+
+Holder = ProcessTree | Lasting
+
+
 class Record(Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     id: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
     name: str
     admitted_at: float
-    holder: ProcessTree
+    holder: Holder
     shares: Annotated[tuple[Share, ...], Meta(min_length=1, max_length=MAX_CARDS)]
+    shim: str = ""
+    """The name of the installed library that its processes preload by path, if they do."""
+
+    @property
+    def kind(self) -> str:
+        return str(self.holder.__struct_config__.tag)
+
+    def __post_init__(self) -> None:
+        for share in self.shares:
+            sound = 0 <= share.cores <= share.max_cores <= 100 and share.weight > 0
+            if not (sound and 0 <= share.memory_bytes <= LARGEST_SIZE and is_uuid(share.uuid)):
+                raise ValueError("it holds an impossible share")
 
 
 class Records:
@@ -48,11 +69,20 @@ class Records:
 
     def load(self) -> list[Record]:
         """Oldest first. A record that can't be read is set aside, whole, and logged."""
+        for partial in self._directory.glob(".*.partial"):
+            partial.unlink()
         records = []
         for path in self._directory.glob("*.json"):
             try:
-                records.append(msgspec.json.decode(path.read_bytes(), type=Record))
-            except (ValueError, msgspec.DecodeError, OSError) as error:
-                aside = path.replace(path.with_suffix(".damaged"))
-                log.error("set aside the tenant record %s: %s", aside, error)
+                record = msgspec.json.decode(path.read_bytes(), type=Record)
+                if record.id != path.stem:
+                    raise ValueError("its name is not its tenant's id")
+                records.append(record)
+            except (ValueError, msgspec.DecodeError, RecursionError, OSError) as error:
+                with suppress(OSError):
+                    path = path.replace(path.with_suffix(".damaged"))
+                log.error("set aside the tenant record %s: %s", path, error)
         return sorted(records, key=lambda record: record.admitted_at)
+
+    def damaged(self) -> list[Path]:
+        return sorted(self._directory.glob("*.damaged"))

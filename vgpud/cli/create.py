@@ -1,0 +1,28 @@
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from vgpud.api.client import Client
+from vgpud.cli import options
+from vgpud.core.containers import CDI_KIND
+
+
+@click.command("create")
+@click.argument("name")
+@options.share(with_defaults=True)
+@options.gpus
+@options.daemon_client
+def command(client: Client, name: str, **flags: Any) -> None:
+    """Make a lasting tenant for containers. Those that name it draw on one share."""
+    made = client.create(options.request(name, flags))
+    for share in made.shares:
+        click.echo(f"{name} has {share}")
+    uuids = ",".join(share.uuid for share in made.shares)
+    device = f"device={uuids}" if len(made.shares) == 1 else f"'\"device={uuids}\"'"
+    driver = "" if made.simulated else f" --gpus {device}"
+    click.echo(
+        f"Use it with CDI:     docker run{driver} --device {CDI_KIND}={name} IMAGE\n"
+        f"or with any Docker:  docker run{driver} $(vgpud flags {name}) IMAGE"
+    )

@@ -1,0 +1,100 @@
+"""The kinds of value that a setting takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from vgpud.runtimes.sockets import KINDS, Endpoint
+
+
+class Address(Struct, frozen=True):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Key(NamedTuple):
+    accepted: str
+    parse: Callable[[Any], object]
+    """Takes a TOML value or a variable's text. Raises ValueError or TypeError if it is wrong."""
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
+        raise ValueError
+    return value.strip()
+
+
+def one_of(*choices: str) -> Key:
+    def parse(value: object) -> str:
+        return choices[choices.index(text(value).lower())]
+
+    return Key(f"{', '.join(choices[:-1])} or {choices[-1]}", parse)
+
+
+def whole(least: int, most: int) -> Key:
+    def parse(value: object) -> int:
+        number = value if type(value) is int else int(text(value))
+        if not least <= number <= most:
+            raise ValueError
+        return number
+
+    return Key(str(least) if least == most else f"a whole number from {least} to {most}", parse)
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError
+    return word in ("true", "yes", "on", "1")
+
+
+def _address(value: object) -> Address:
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]*)):(\d{1,5})", text(value), re.ASCII)
+    if not match or int(match[3]) > 65535:
+        raise ValueError
+    return Address((match[1] or match[2] or "0.0.0.0").lower(), int(match[3]))
+
+
+def _path(value: object) -> Path:
+    try:
+        return Path(text(value)).expanduser()
+    except RuntimeError:
+        raise ValueError from None
+
+
+def items(value: object) -> list[str]:
+    """A TOML array, or text with commas."""
+    listed = value if isinstance(value, list) else text(value).split(",")
+    return [text(each) for each in listed]
+
+
+def _runtimes(value: object) -> tuple[Endpoint, ...] | None:
+    listed = items(value)
+    match [each.lower() for each in listed]:
+        case ["auto"]:
+            return None
+        case ["none"]:
+            return ()
+    pairs = [each.partition(":")[::2] for each in dict.fromkeys(listed)]
+    if not all(kind.lower() in KINDS and path.startswith("/") for kind, path in pairs):
+        raise ValueError
+    return tuple(Endpoint(kind.lower(), Path(path)) for kind, path in pairs)
+
+
+def directory(example: str) -> Key:
+    return Key(f"a directory's path, such as {example}", _path)
+
+
+SWITCH = Key("true or false", _switch)
+ADDRESS = Key("HOST:PORT, such as 127.0.0.1:9394", _address)
+RUNTIMES = Key(
+    f"auto, none, or a list of KIND:/socket, where KIND is {', '.join(KINDS)}", _runtimes
+)

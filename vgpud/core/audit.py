@@ -1,0 +1,123 @@
+"""Holding a tenant's ledger against NVML's own figures.
+
+The two are read at different moments, and NVML's are coarse. So one look accuses nobody: a
+suspicion becomes a finding only when it comes up in several looks running, a second apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from vgpud.core.processes import Identity
+from vgpud.core.units import MIB, format_size
+
+# Code, stacks and a context that was charged by estimate can take an honest process past its limit.
+EXCUSED_BYTES = 384 * MIB
+EXCUSED_TIME = 0.2
+
+
+class Offence(Enum):
+    MEMORY = "memory"
+    NO_SHIM = "no shim"
+    TIME = "time"
+
+    @property
+    def looks(self) -> int:
+        # One long kernel runs past any ceiling, and is paid for only when it ends.
+        return 30 if self is Offence.TIME else 3
+
+
+class Sighting(NamedTuple):
+    """One of a tenant's processes, as NVML lists it on one card."""
+
+    process: Identity
+    memory_bytes: int
+    utilization: float
+    counted_bytes: int | None
+    """What its calls asked for, by the ledger. None if it has no slot there."""
+
+    @property
+    def uncounted_bytes(self) -> int:
+        return max(0, self.memory_bytes - (self.counted_bytes or 0))
+
+
+class Evidence(NamedTuple):
+    """One tenant on one card. A card that is not its own has limits of 0."""
+
+    uuid: str
+    memory_limit_bytes: int
+    ceiling: float
+    sightings: Sequence[Sighting]
+    nameless_slots: int = 0
+    """Ledger slots whose host pid is unknown. Each may be a process that seems to have none."""
+    unexplained_time: float = 0.0
+    """The part of the card's time that is in no ledger and no foreign process's figure."""
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(each.memory_bytes for each in self.sightings)
+
+    @property
+    def bare(self) -> list[Sighting]:
+        """The processes that have no shim."""
+        slotless = [each for each in self.sightings if each.counted_bytes is None]
+        return slotless if len(slotless) > self.nameless_slots else []
+
+
+class Finding(NamedTuple):
+    offence: Offence
+    uuid: str
+    process: Identity
+    cause: str
+
+
+Streaks = Mapping[tuple[Offence, str], int]
+
+
+def suspicions(evidence: Evidence) -> Iterator[Finding]:
+    sightings, uuid = evidence.sightings, evidence.uuid
+    bare, held = evidence.bare, evidence.held_bytes
+    excused = sum(
+        min(EXCUSED_BYTES, each.uncounted_bytes) for each in sightings if each not in bare
+    )
+    if held - excused > evidence.memory_limit_bytes:
+        worst = max(bare or sightings, key=lambda each: (each.uncounted_bytes, each.memory_bytes))
+        how = "runs without the shim and holds" if bare else "holds"
+        yield Finding(
+            Offence.MEMORY,
+            uuid,
+            worst.process,
+            f"it holds {format_size(held)} of {uuid}, over its limit of "
+            f"{format_size(evidence.memory_limit_bytes)}; {_named(worst.process)} {how} "
+            f"{format_size(worst.memory_bytes)}",
+        )
+    if bare:
+        yield Finding(
+            Offence.NO_SHIM,
+            uuid,
+            bare[0].process,
+            f"{_named(bare[0].process)} uses {uuid} without the shim: it is static, or not built "
+            "on glibc, or only draws, or has lost its preload",
+        )
+    busy = sum(each.utilization for each in sightings)
+    if min(busy - evidence.ceiling, evidence.unexplained_time) > EXCUSED_TIME:
+        yield Finding(
+            Offence.TIME,
+            uuid,
+            max(sightings, key=lambda each: each.utilization).process,
+            f"it has used about {busy:.0%} of {uuid} for {Offence.TIME.looks} s, over its ceiling "
+            f"of {evidence.ceiling:.0%}, and its shim has not counted that",
+        )
+
+
+def findings(before: Streaks, evidence: Sequence[Evidence]) -> tuple[Streaks, list[Finding]]:
+    """The streaks to bring to the next look, and the suspicions that have lasted."""
+    now = {(each.offence, each.uuid): each for card in evidence for each in suspicions(card)}
+    streaks = {key: before.get(key, 0) + 1 for key in now}
+    return streaks, [each for key, each in now.items() if streaks[key] >= each.offence.looks]
+
+
+def _named(process: Identity) -> str:
+    return f"process {process.pid} ({process.name})"

@@ -1,0 +1,179 @@
+"""Giving shares out, changing them and taking them back.
+
+No method awaits, so each runs whole between two others and the state needs no lock.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+from opentelemetry import trace
+
+from vgpud import procfs
+from vgpud.core.containers import check_device_name
+from vgpud.core.placement import Room, place, resized, room_on
+from vgpud.core.share import Change, Request, Share
+from vgpud.core.units import MIB, format_size
+from vgpud.errors import AdmissionError
+from vgpud.gpu.monitor import Monitor
+from vgpud.node.census import Census
+from vgpud.node.registry import Registry
+from vgpud.node.tenant import Tenant
+from vgpud.store.records import Holder, Lasting, ProcessTree, Record
+
+log = logging.getLogger(__name__)
+tracer = trace.get_tracer("vgpud")
+
+T = TypeVar("T")
+
+MOST_TENANTS = 4096
+
+
+class Admission:
+    def __init__(
+        self,
+        registry: Registry,
+        monitor: Monitor,
+        census: Census,
+        changed: Callable[[], None],
+        *,
+        closed: bool,
+    ) -> None:
+        self._registry = registry
+        self._monitor = monitor
+        self._census = census
+        self._changed = changed
+        self._closed = closed
+
+    def rooms(self, without: Iterable[Record] = ()) -> list[Room]:
+        left_out = {record.id for record in without}
+        records = (each for each in self._registry.records() if each.id not in left_out)
+        shares = [share for record in records for share in record.shares]
+        foreign = self._census.foreign_bytes()
+        return [
+            room_on(each.card, shares, each.fault, foreign[each.card.uuid])
+            for each in self._monitor.latest.cards
+        ]
+
+    def run(self, request: Request, pid: int) -> Tenant:
+        """Gives a share to the process `pid` and its descendants; 0 is one that we can't see."""
+        try:
+            shim = self._registry.shim().name
+        except OSError as error:
+            raise AdmissionError(f"{request.name}: can't install the shim: {error}") from None
+        holder = ProcessTree(procfs.boot_id(), pid, procfs.start_ticks(pid) or 0)
+        return self._admit(request, holder, shim)
+
+    def create(self, request: Request) -> Tenant:
+        check_device_name(request.name)
+        return self._admit(request, Lasting())
+
+    def _admit(self, request: Request, holder: Holder, shim: str = "") -> Tenant:
+        with tracer.start_as_current_span(
+            "admit", attributes={"vgpud.tenant": request.name}
+        ) as span:
+            record = Record(
+                id=secrets.token_hex(16),
+                name=request.name,
+                admitted_at=time.time(),
+                holder=holder,
+                shares=self._with_room(lambda: self._choose(request)),
+                shim=shim,
+            )
+            tenant = self._registry.add(record, span.get_span_context())
+            self._announce("admitted", record, span)
+            return tenant
+
+    def _choose(self, request: Request) -> tuple[Share, ...]:
+        if self._closed:
+            raise AdmissionError("this daemon only observes: start it without --observe-only")
+        records = self._registry.records()
+        if any(record.name == request.name for record in records):
+            raise AdmissionError(f"a tenant named {request.name} exists: choose another name")
+        if len(records) >= MOST_TENANTS:
+            raise AdmissionError(f"the node has {MOST_TENANTS} tenants, which is the most")
+        return place(request, self.rooms())
+
+    def _with_room(self, choose: Callable[[], T]) -> T:
+        try:
+            return choose()
+        except AdmissionError:
+            # What is in the way may have ended since the last tick.
+            for tenant in self._registry:
+                tenant.stir()
+            self.release_ended()
+            return choose()
+
+    def _announce(self, done: str, record: Record, span: trace.Span) -> None:
+        span.set_attributes(_attributes(record))
+        log.info("%s %s: %s", done, record.name, "; ".join(map(str, record.shares)))
+        self._changed()
+
+    def resize(self, change: Change) -> tuple[Share, ...]:
+        """All of the change is made, or none."""
+        with tracer.start_as_current_span(
+            "resize", attributes={"vgpud.tenant": change.name}
+        ) as span:
+            shares = self._with_room(lambda: self._choose_again(change))
+            tenant = self._registry.named(change.name)
+            before = tenant.record
+            _check_holdings(tenant, before, shares)
+            self._registry.change(tenant, replace(before, shares=shares))
+            try:
+                _check_holdings(tenant, before, shares)  # it may have allocated meanwhile
+            except AdmissionError:
+                self._registry.change(tenant, before)
+                raise
+            self._announce("resized", tenant.record, span)
+            return shares
+
+    def _choose_again(self, change: Change) -> tuple[Share, ...]:
+        record = self._registry.named(change.name).record
+        rooms = {room.card.uuid: room for room in self.rooms(without=[record])}
+        if missing := [share.uuid for share in record.shares if share.uuid not in rooms]:
+            raise AdmissionError(f"{change.name} holds a share of {missing[0]}, which is missing")
+        return tuple(resized(change, old, rooms[old.uuid]) for old in record.shares)
+
+    def remove(self, name: str) -> None:
+        tenant = self._registry.lasting(name)
+        if users := self._census.users_of(tenant):
+            raise AdmissionError(f"{name} is in use by {users}: stop that first")
+        self._release(tenant)
+        self._changed()
+
+    def release_ended(self) -> None:
+        for tenant in [each for each in self._registry if each.has_ended()]:
+            self._release(tenant)
+
+    def _release(self, tenant: Tenant) -> None:
+        parent = trace.NonRecordingSpan(tenant.admission or trace.INVALID_SPAN_CONTEXT)
+        with tracer.start_as_current_span(
+            "release", trace.set_span_in_context(parent), attributes=_attributes(tenant.record)
+        ):
+            self._registry.erase(tenant.record.id)
+            log.info("released %s", tenant.record.name)
+
+
+def _check_holdings(tenant: Tenant, before: Record, shares: Sequence[Share]) -> None:
+    for old, new, held in zip(before.shares, shares, tenant.memory_now(), strict=True):
+        if new.memory_bytes < min(old.memory_bytes, held):
+            raise AdmissionError(
+                f"{before.name} holds {math.ceil(held / MIB)} MiB of {new.uuid}, more than "
+                f"{format_size(new.memory_bytes)}: have it free some first"
+            )
+
+
+def _attributes(record: Record) -> dict[str, str | list[str] | list[int]]:
+    return {
+        "vgpud.tenant": record.name,
+        "vgpud.gpu_uuid": [share.uuid for share in record.shares],
+        "vgpud.memory_limit_bytes": [share.memory_bytes for share in record.shares],
+        "vgpud.cores": [share.cores for share in record.shares],
+        "vgpud.max_cores": [share.max_cores for share in record.shares],
+    }

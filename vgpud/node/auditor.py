@@ -1,0 +1,85 @@
+"""Each time NVML lists the processes: gathers the evidence on every tenant, and acts on it."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from vgpud import procfs
+from vgpud.core import audit
+from vgpud.core.audit import Evidence, Finding, Offence, Sighting
+from vgpud.gpu.messages import Sample
+from vgpud.node.census import Census, Presence
+from vgpud.node.registry import Registry
+from vgpud.node.tenant import Tenant
+
+log = logging.getLogger(__name__)
+
+
+class Auditor:
+    def __init__(self, registry: Registry, census: Census) -> None:
+        self._registry = registry
+        self._census = census
+        self._streaks: dict[str, audit.Streaks] = {}
+
+    def examine(self, listing: Sample, *, stop_offenders: bool) -> None:
+        presences = defaultdict(list)
+        for each in self._census.presences:
+            presences[each.resident.tenant_id].append(each)
+        unexplained = self._unexplained_time(listing)
+        before, self._streaks = self._streaks, {}
+        for tenant_id, tenant in self._registry.tenants.items():
+            evidence = _evidence(tenant, presences.get(tenant_id, ()), unexplained)
+            self._streaks[tenant_id], found = audit.findings(before.get(tenant_id, {}), evidence)
+            tenant.take_audit(evidence, found[0].cause if found else None)
+            for finding in found if stop_offenders else ():
+                if finding.offence is Offence.MEMORY:
+                    _stop(tenant, finding)
+                    # What it held must be seen to go before another is judged.
+                    self._streaks[tenant_id] = {}
+
+    def _unexplained_time(self, listing: Sample) -> dict[str, float]:
+        left = {each.card.uuid: each.utilization or 0.0 for each in listing.cards}
+        for resident, uuid, sample in self._census.presences:
+            if resident.tenant_id not in self._registry.tenants:
+                left[uuid] -= sample.utilization
+        for uuid in left:
+            left[uuid] -= sum(tenant.use_of(uuid) for tenant in self._registry)
+        return left
+
+
+def _evidence(
+    tenant: Tenant, presences: Sequence[Presence], unexplained: Mapping[str, float]
+) -> list[Evidence]:
+    sightings = defaultdict(list)
+    for resident, uuid, sample in presences:
+        process = resident.identity
+        counted = tenant.counted_bytes(process.pid, uuid)
+        if counted is not None or not procfs.is_ending(process.pid):
+            sightings[uuid].append(
+                Sighting(process, sample.memory_bytes or 0, sample.utilization, counted)
+            )
+    shares = {share.uuid: share for share in tenant.record.shares}
+    return [
+        Evidence(
+            uuid,
+            shares[uuid].memory_bytes if uuid in shares else 0,
+            shares[uuid].max_cores / 100 if uuid in shares else 0,
+            seen,
+            tenant.nameless_slots,
+            unexplained.get(uuid, 0),
+        )
+        for uuid, seen in sightings.items()
+    ]
+
+
+def _stop(tenant: Tenant, finding: Finding) -> None:
+    name, pid = tenant.record.name, finding.process.pid
+    try:
+        procfs.kill(finding.process)
+    except OSError as error:
+        log.error("can't stop process %d of %s: %s", pid, name, error.strerror)
+    else:
+        tenant.stopped_processes += 1
+        log.warning("stopped process %d of %s, as stop_offenders is set", pid, name)

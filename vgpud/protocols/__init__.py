@@ -1,0 +1,1 @@
+"""The gRPC messages that we use, and calling with them. The build compiles the .proto files."""

@@ -1,0 +1,176 @@
+"""Following each runtime: list, wait for its events, and connect again when it goes away."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import socket
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import anyio
+from msgspec.structs import replace
+
+from vgpud import procfs
+from vgpud.core.processes import tenant_in_mounts
+from vgpud.core.snapshot import SourceStatus
+from vgpud.core.units import printable
+from vgpud.errors import PeerError
+from vgpud.runtimes.interface import Container, Runtime
+from vgpud.runtimes.sockets import Endpoint
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.5
+SEARCH_SECONDS = 2.0
+# Docker tells of an exec before the process exists, and a list can overtake a new subscription.
+# So each change is looked at twice.
+SECOND_LOOK_SECONDS = 0.3
+LEAST_REST_SECONDS = 0.05
+# Docker drops events for a slow reader.
+RELIST_SECONDS = 30.0
+
+
+class _Watcher:
+    def __init__(self, endpoint: Endpoint, *, named: bool) -> None:
+        self.endpoint = endpoint
+        self.containers: dict[str, Container] = {}
+        """The last that were known, also while the runtime is away."""
+        self.found = named
+        self.problem: str | None = "not yet asked"
+        self.is_outside = False
+        """The runtime is in a pid namespace that we can't see into."""
+        self._reported = False
+        self._looks: dict[str, int] = {}
+        self._woken = anyio.Event()
+
+    def changed(self, container_id: str) -> None:
+        self._looks[container_id] = 2
+        self._woken.set()
+
+    async def run(self) -> None:
+        while not self.found:
+            self.found = os.access(self.endpoint.socket, os.F_OK)
+            await anyio.sleep(0 if self.found else SEARCH_SECONDS)
+        # Imported now, so that a node pays only for the runtimes that it has.
+        module = self.endpoint.kind.replace("podman", "docker")
+        connect = importlib.import_module(f"vgpud.runtimes.{module}").connect
+        while True:
+            try:
+                self._knock()
+                async with connect(self.endpoint.socket) as runtime:
+                    await self._follow(runtime)
+            except* Exception as failures:  # whatever a runtime does costs only its own figures
+                self._note(failures)
+            await anyio.sleep(RETRY_SECONDS)
+
+    def _knock(self) -> None:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            try:
+                connection.connect(str(self.endpoint.socket))
+            except PermissionError:
+                raise PeerError("permission denied; run vgpud as root") from None
+            except OSError as error:
+                raise PeerError(f"{error.strerror or error}; start it") from None
+            self.is_outside = not procfs.peer_pid(connection)
+
+    def _note(self, cause: BaseException) -> None:
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        self.problem = printable(f"{self.endpoint.socket}: {cause}")
+        if not self._reported:
+            trace = None if isinstance(cause, PeerError) else cause
+            log.warning("%s is down (%s)", self.endpoint.kind, self.problem, exc_info=trace)
+        self._reported = True
+
+    async def _follow(self, runtime: Runtime) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._keep_looking, runtime)
+            await runtime.follow(self.changed)
+            raise PeerError("it ended its stream of events")
+
+    async def _keep_looking(self, runtime: Runtime) -> None:
+        for container_id in ("", *self.containers):
+            self.changed(container_id)
+        while True:
+            self._woken = anyio.Event()
+            await self._look(runtime)
+            if self.problem:
+                log.info("following %s", self.endpoint)
+            self.problem, self._reported = None, False
+            await anyio.sleep(LEAST_REST_SECONDS)
+            with anyio.move_on_after(SECOND_LOOK_SECONDS if self._looks else RELIST_SECONDS):
+                await self._woken.wait()
+
+    async def _look(self, runtime: Runtime) -> None:
+        due = set(self._looks)
+        self._looks = {key: left - 1 for key, left in self._looks.items() if left > 1}
+        running = list(await runtime.running())
+        self.containers = {key: self.containers[key] for key in running if key in self.containers}
+        for container_id in running:
+            if container_id in due or container_id not in self.containers:
+                with suppress(PeerError):  # it has just ended, or the next list will fail too
+                    self.containers[container_id] = await self._read(runtime, container_id)
+
+    async def _read(self, runtime: Runtime, container_id: str) -> Container:
+        found = await runtime.describe(container_id)
+        if not found.tenant_id and not self.is_outside:
+            mounts = procfs.read(found.first_pid, "mountinfo")
+            found = replace(found, tenant_id=tenant_in_mounts(mounts))
+        if not (found.tenant_id or found.device):
+            return found
+        try:
+            return replace(found, pids=tuple(await runtime.pids(found)))
+        except PeerError as error:
+            log.debug("no pids for %s: %s", found.name, printable(str(error)))
+            return replace(found, pids=(found.first_pid,))
+
+
+class Runtimes:
+    def __init__(self, endpoints: Sequence[Endpoint], *, named: bool) -> None:
+        """A socket that the operator `named` is reported when it is missing."""
+        self._watchers = [_Watcher(each, named=named) for each in endpoints]
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            for watcher in self._watchers:
+                tasks.start_soon(watcher.run)
+
+    def containers(self) -> dict[str, Container]:
+        """By id. Of two runtimes that know a container, the earlier speaks, if it is up."""
+        merged: dict[str, Container] = {}
+        for watcher in sorted(self._watchers, key=lambda each: bool(each.problem)):
+            for container in watcher.containers.values():
+                ended = watcher.problem and not watcher.is_outside
+                if not (ended and not procfs.exists(container.first_pid)):
+                    merged.setdefault(container.id, container)
+        return merged
+
+    def ask_again(self, container_id: str) -> None:
+        """No event tells of a fork."""
+        for watcher in self._watchers:
+            if container_id in watcher.containers:
+                watcher.changed(container_id)
+
+    @property
+    def are_outside(self) -> bool:
+        return any(each.is_outside for each in self._watchers)
+
+    def sources(self) -> Iterator[SourceStatus]:
+        seen: Counter[str] = Counter()
+        for watcher in self._watchers:
+            if watcher.found:
+                kind = watcher.endpoint.kind
+                seen[kind] += 1
+                name = kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
+                yield SourceStatus(name, not watcher.problem, watcher.problem)
+        if not seen:
+            yield SourceStatus(
+                "runtime",
+                up=False,
+                problem="no container runtime is in use, so containers show no names and only "
+                "their GPU processes. Limits hold. Start one, or name its socket in `runtimes`",
+            )

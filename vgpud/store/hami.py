@@ -1,0 +1,100 @@
+"""The containers that are still on HAMi's library. Nothing of HAMi's is ever written."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import stat
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+import anyio.to_thread
+
+from vgpud.core.units import printable
+from vgpud.store import hami_cache
+from vgpud.store.hami_cache import Cache, CacheError
+
+log = logging.getLogger(__name__)
+
+# HAMi writes through a mapping, of which inotify says nothing.
+PERIOD_SECONDS = 1.0
+MOST_CONTAINERS = 4096
+MOST_FILES = 256
+
+
+class HamiContainer(NamedTuple):
+    name: str
+    """Its directory's: the pod's UID, an underscore, and the container's name."""
+    cache: Cache | None = None
+    """None until it has used the GPU, or if there is a problem."""
+    problem: str | None = None
+
+    @property
+    def pod_uid(self) -> str:
+        return self.name.partition("_")[0]
+
+
+def _read_newest(directory: Path) -> Cache | None:
+    with ExitStack() as stack:
+        parent = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        stack.callback(os.close, parent)
+        entries = itertools.islice(stack.enter_context(os.scandir(parent)), MOST_FILES)
+        caches = [each for each in entries if each.name.endswith(".cache")]
+        if not caches:
+            return None
+        newest = max(caches, key=lambda each: each.stat(follow_symlinks=False).st_mtime_ns)
+        # O_PATH opens nothing, so a FIFO can't block us and a device is not touched.
+        handle = os.open(newest.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=parent)
+        stack.callback(os.close, handle)
+        if not stat.S_ISREG(os.fstat(handle).st_mode):
+            raise CacheError("it is not a regular file")
+        fd = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+        stack.callback(os.close, fd)
+        return hami_cache.read(fd)
+
+
+def _read_container(directory: Path) -> HamiContainer:
+    name = printable(directory.name)
+    try:
+        return HamiContainer(name, _read_newest(directory))
+    except (CacheError, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        return HamiContainer(name, problem=f"HAMi's cache file can't be read: {cause}")
+
+
+def scan(root: Path) -> tuple[HamiContainer, ...]:
+    found = sorted(path for path in root.iterdir() if path.is_dir() or path.is_symlink())
+    return tuple(map(_read_container, found[:MOST_CONTAINERS]))
+
+
+class HamiWatcher:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.containers: tuple[HamiContainer, ...] = ()
+        self.present = False
+        self.problem: str | None = None
+
+    async def run(self) -> None:
+        while True:
+            await self._look()
+            await anyio.sleep(PERIOD_SECONDS)
+
+    async def _look(self) -> None:
+        found: tuple[HamiContainer, ...] = ()
+        problem = None
+        self.present = os.access(self._root, os.F_OK)
+        try:
+            if self.present:
+                found = await anyio.to_thread.run_sync(scan, self._root, abandon_on_cancel=True)
+        except OSError as error:
+            problem = f"can't list {self._root}: {error.strerror}"
+            if not self.problem:
+                log.warning("%s", problem)
+        known = {each.name for each in self.containers if each.problem}
+        for each in found:
+            if each.problem and each.name not in known:
+                log.warning("no figures for %s: %s", each.name, each.problem)
+        self.containers, self.problem = found, problem
