@@ -6,7 +6,6 @@ import json
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Any
 
 import aiodocker
 import aiohttp
@@ -91,12 +90,12 @@ class Docker:
 
     async def pids(self, container: Container) -> Iterable[int]:
         # Podman's PID column is the container's own numbering.
-        arguments, column = ("hpid", "HPID") if self._is_podman else (None, "PID")
+        query, column = ({"ps_args": "hpid"}, "HPID") if self._is_podman else ({}, "PID")
+        # Not aiodocker's `top`, which drops Podman 4's answer for its lack of a content type.
+        url = f"http://localhost/containers/{container.id}/top"
         with _failures():
-            answer: Any = await self._client.containers.container(container.id).top(
-                ps_args=arguments
-            )
-            table = json.loads(answer) if isinstance(answer, str) else answer  # Podman 4 says text
+            async with self._client.session.get(url, params=query, raise_for_status=True) as answer:
+                table = await answer.json(content_type=None)
             at = table["Titles"].index(column)
             return [int(row[at]) for row in table["Processes"] or () if row[at].isdecimal()]
 
