@@ -8,12 +8,12 @@
 #include <unistd.h>
 
 #include "engine/engine.h"
-#include "uuid.h"
 
 EXPORT bool sim_format(int fd);
 EXPORT struct engine *sim_open(const char *path);
 EXPORT void sim_close(struct engine *engine);
 EXPORT bool sim_set(struct engine *engine, const char *name, int64_t value);
+EXPORT void sim_raise_xid(struct engine *engine, int card, int code);
 EXPORT char *sim_truth(struct engine *engine);
 EXPORT void sim_free(char *truth);
 
@@ -59,11 +59,17 @@ bool sim_set(struct engine *engine, const char *name, int64_t value) {
     return false;
 }
 
+void sim_raise_xid(struct engine *engine, int card, int code) {
+    engine_lock(engine);
+    engine->machine->xids[engine->machine->xid_count % XID_RING] = (struct xid){card, code};
+    engine->machine->xid_count++;
+    engine_unlock(engine);
+}
+
 static void write_card(FILE *out, const struct machine *machine, int index) {
     const struct card *card = &machine->cards[index];
-    CUuuid uuid = card_uuid(index);
     char text[UUID_TEXT_BYTES];
-    uuid_format(&uuid, "GPU", text);
+    card_uuid_text(machine, index, text);
     (void)fprintf(out,
                   "%s{\"uuid\":\"%s\",\"clock_ns\":%" PRId64 ",\"busy_ns\":%" PRId64
                   ",\"switching_ns\":%" PRId64 ",\"memory_bytes\":%" PRIu64

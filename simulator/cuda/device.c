@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "sim.h"
-#include "uuid.h"
 
 struct driver sim;
 THREAD_LOCAL uint64_t sim_calls;
@@ -23,9 +22,8 @@ static int card_named(const char *name, size_t length) {
     if (length && end == name + length)
         return index >= 0 && index < sim.settings->cards ? (int)index : NONE;
     for (int card = 0; card < sim.settings->cards && length > strlen("GPU-"); card++) {
-        CUuuid uuid = card_uuid(card);
         char text[UUID_TEXT_BYTES];
-        uuid_format(&uuid, "GPU", text);
+        card_uuid_text(sim.engine.machine, card, text);
         if (strncmp(text, name, length) == 0) return card;
     }
     return NONE;

@@ -11,6 +11,7 @@
 #include <pthread.h>
 
 #include "cuda_abi.h"
+#include "uuid.h"
 
 #define ENGINE_VARIABLE "VGPUD_SIM_STATE"
 #define ENGINE_IN_CONTAINER "/run/vgpud-simulator" // used if the variable is not set
@@ -25,6 +26,7 @@ enum {
     STAMPS_PER_CONTEXT = 4096,
     QUEUE_RING = 1024,
     SAMPLE_RING = 72,
+    XID_RING = 64,
     NONE = -1,
 };
 
@@ -34,9 +36,9 @@ enum {
     X(cards) X(memory_bytes) X(reserved_bytes) X(multiprocessors) \
     X(driver_version) X(cuda_version) X(context_bytes) X(context_ns) X(function_bytes) \
     X(slice_ns) X(switch_ns) X(launch_ns) X(queue_depth) X(event_host_ns) X(event_gpu_ns) \
-    X(sample_ns) X(process_list_ns) X(instant) \
+    X(sample_ns) X(process_list_ns) X(instant) X(mig_instances) \
     X(failing_events) X(nvml_pid_offset) X(nvml_hides_memory) X(nvml_lacks_samples) \
-    X(nvml_hung) X(lost_cards)
+    X(nvml_hung) X(lost_cards) X(cards_without_memory_info) X(cards_needing_reset)
 // clang-format on
 
 struct settings {
@@ -104,6 +106,10 @@ struct card {
     struct sample samples[SAMPLE_RING];
 };
 
+struct xid {
+    int32_t card, code;
+};
+
 struct machine {
     uint64_t magic, length;
     union {
@@ -116,6 +122,8 @@ struct machine {
     uint64_t arrivals;
     uint64_t collective_arrivals;       // a machine has one communicator
     int32_t process_span, context_span; // no record at or past these was ever used
+    _Atomic uint64_t xid_count;
+    struct xid xids[XID_RING];
     struct card cards[MAX_CARDS];
     struct context contexts[MAX_CONTEXTS];
     struct process processes[MAX_PROCESSES];
@@ -140,6 +148,8 @@ bool engine_find(struct engine *engine);
 void engine_lock(struct engine *engine);
 void engine_unlock(struct engine *engine);
 CUuuid card_uuid(int card);
+bool card_is_instance(const struct machine *machine, int card); // of MIG
+void card_uuid_text(const struct machine *machine, int card, char text[static UUID_TEXT_BYTES]);
 void card_name(const struct machine *machine, char *text, size_t length);
 
 // The rest needs the lock.

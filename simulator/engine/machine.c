@@ -45,6 +45,15 @@ CUuuid card_uuid(int card) {
     return (CUuuid){{0x51, 0x3a, 0x7e, (uint8_t)card, 0, 0, 0x40, 0, 0x80, [15] = (uint8_t)card}};
 }
 
+bool card_is_instance(const struct machine *machine, int card) {
+    return card >= machine->settings.cards - machine->settings.mig_instances;
+}
+
+void card_uuid_text(const struct machine *machine, int card, char text[static UUID_TEXT_BYTES]) {
+    CUuuid uuid = card_uuid(card);
+    uuid_format(&uuid, card_is_instance(machine, card) ? "MIG" : "GPU", text);
+}
+
 void card_name(const struct machine *machine, char *text, size_t length) {
     (void)snprintf(text, length, "Simulated GPU %dGiB",
                    (int)(machine->settings.memory_bytes >> 30));

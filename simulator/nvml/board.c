@@ -3,13 +3,6 @@
 
 #include "sim.h"
 
-typedef struct {
-    char old_bus_id[16];
-    unsigned domain, bus, device, device_id, subsystem_id;
-    char bus_id[32];
-} nvmlPciInfo;
-
-NVML_API nvmlDeviceGetPciInfo_v3(nvmlDevice device, nvmlPciInfo *info);
 NVML_API nvmlDeviceGetTemperature(nvmlDevice device, int sensor, unsigned *celsius);
 NVML_API nvmlDeviceSetComputeMode(nvmlDevice device, int mode);
 
@@ -65,7 +58,6 @@ UNSUPPORTED(nvmlDeviceGetPowerUsage)
 UNSUPPORTED(nvmlDeviceGetEnforcedPowerLimit)
 UNSUPPORTED(nvmlDeviceGetEncoderUtilization)
 UNSUPPORTED(nvmlDeviceGetDecoderUtilization)
-UNSUPPORTED(nvmlDeviceGetMigMode)
 UNSUPPORTED(nvmlDeviceGetPowerManagementLimit)
 UNSUPPORTED(nvmlDeviceGetPerformanceState)
 UNSUPPORTED(nvmlDeviceGetPersistenceMode)

@@ -5,14 +5,9 @@
 
 #include "lock.h"
 #include "sim.h"
-#include "uuid.h"
-
-struct nvmlDevice {
-    char unused;
-};
 
 struct engine engine;
-static struct nvmlDevice handles[MAX_CARDS];
+struct nvmlDevice handles[MAX_CARDS + 1];
 static struct lock lock;
 static atomic_int users;
 
@@ -51,10 +46,24 @@ const char *nvmlErrorString(nvmlReturn error) {
     return (size_t)error < COUNT_OF(TEXTS) && TEXTS[error] ? TEXTS[error] : "Unknown Error";
 }
 
+nvmlDevice board_of(int card) {
+    return card_is_instance(engine.machine, card) ? MIG_BOARD : &handles[card];
+}
+
+bool is_instance_handle(nvmlDevice device) {
+    return device != MIG_BOARD && card_is_instance(engine.machine, (int)(device - handles));
+}
+
+static unsigned board_count(void) {
+    const struct settings *settings = &engine.machine->settings;
+    return (unsigned)(settings->cards - settings->mig_instances + (settings->mig_instances > 0));
+}
+
 nvmlReturn find_card(nvmlDevice device, int *card) {
     ENTER();
     const struct settings *settings = &engine.machine->settings;
-    uintptr_t index = (uintptr_t)device - (uintptr_t)handles;
+    uintptr_t index =
+        device == MIG_BOARD ? board_count() - 1 : (uintptr_t)device - (uintptr_t)handles;
     VALID(index < (uintptr_t)settings->cards);
     *card = (int)index;
     while (settings->nvml_hung) nap(10 * MS);
@@ -90,7 +99,7 @@ nvmlReturn nvmlSystemGetCudaDriverVersion(int *version) {
 nvmlReturn nvmlDeviceGetCount_v2(unsigned *count) {
     ENTER();
     VALID(count);
-    *count = (unsigned)engine.machine->settings.cards;
+    *count = board_count();
     return NVML_SUCCESS;
 }
 
@@ -98,8 +107,8 @@ nvmlReturn nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(co
 
 nvmlReturn nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice *device) {
     ENTER();
-    VALID(device && index < engine.machine->settings.cards);
-    *device = &handles[index];
+    VALID(device && index < board_count());
+    *device = board_of((int)index);
     return NVML_SUCCESS;
 }
 
@@ -110,19 +119,19 @@ nvmlReturn nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice *device) {
 nvmlReturn nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice *device) {
     ENTER();
     VALID(uuid && device);
-    CUuuid wanted;
-    CHECK(strncmp(uuid, "GPU", 3) == 0 && uuid_parse(uuid, &wanted), NVML_ERROR_NOT_FOUND);
     for (int card = 0; card < engine.machine->settings.cards; card++) {
-        CUuuid own = card_uuid(card);
-        if (memcmp(&own, &wanted, sizeof own) == 0)
-            return nvmlDeviceGetHandleByIndex_v2((unsigned)card, device);
+        char own[UUID_TEXT_BYTES];
+        card_uuid_text(engine.machine, card, own);
+        if (strcasecmp(own, uuid) != 0) continue;
+        *device = &handles[card];
+        return NVML_SUCCESS;
     }
     return NVML_ERROR_NOT_FOUND;
 }
 
 nvmlReturn nvmlDeviceGetIndex(nvmlDevice device, unsigned *index) {
     ENTER_CARD(card, device);
-    VALID(index);
+    VALID(index && !is_instance_handle(device));
     *index = (unsigned)card;
     return NVML_SUCCESS;
 }
@@ -136,8 +145,7 @@ nvmlReturn nvmlDeviceGetName(nvmlDevice device, char *text, unsigned length) {
 
 nvmlReturn nvmlDeviceGetUUID(nvmlDevice device, char *text, unsigned length) {
     ENTER_CARD(card, device);
-    CUuuid uuid = card_uuid(card);
-    char formatted[UUID_TEXT_BYTES];
-    uuid_format(&uuid, "GPU", formatted);
+    char formatted[UUID_TEXT_BYTES] = "GPU-513a7eff-0000-4000-8000-0000000000ff";
+    if (device != MIG_BOARD) card_uuid_text(engine.machine, card, formatted);
     return give_text(formatted, text, length);
 }

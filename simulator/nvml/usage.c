@@ -21,6 +21,9 @@ static unsigned shown_pid(int process, bool by_thread) {
 nvmlReturn nvmlDeviceGetMemoryInfo(nvmlDevice device, nvmlMemory *memory) {
     ENTER_CARD(card, device);
     VALID(memory);
+    CHECK(device != MIG_BOARD, NVML_ERROR_NO_PERMISSION);
+    CHECK(!(engine.machine->settings.cards_without_memory_info >> card & 1),
+          NVML_ERROR_NOT_SUPPORTED);
     const struct machine *machine = look();
     memory->total = (uint64_t)machine->settings.memory_bytes;
     memory->free = card_free_bytes(machine, card);
@@ -46,6 +49,7 @@ nvmlReturn nvmlDeviceGetMemoryInfo_v2(nvmlDevice device, nvmlMemory_v2 *memory) 
 nvmlReturn nvmlDeviceGetUtilizationRates(nvmlDevice device, nvmlUtilization *utilization) {
     ENTER_CARD(index, device);
     VALID(utilization);
+    CHECK(!card_is_instance(engine.machine, index), NVML_ERROR_NOT_SUPPORTED);
     const struct card *card = &look()->cards[index];
     const struct sample *latest =
         &card->samples[(card->sample_count + SAMPLE_RING - 1) % SAMPLE_RING];
@@ -81,7 +85,8 @@ nvmlReturn nvmlDeviceGetProcessUtilization(nvmlDevice device, nvmlProcessSample 
                                            unsigned *count, uint64_t since_us) {
     ENTER_CARD(card, device);
     VALID(count);
-    CHECK(!engine.machine->settings.nvml_lacks_samples, NVML_ERROR_NOT_SUPPORTED);
+    CHECK(!engine.machine->settings.nvml_lacks_samples && !card_is_instance(engine.machine, card),
+          NVML_ERROR_NOT_SUPPORTED);
     nvmlProcessSample found[SAMPLE_RING];
     unsigned found_count = summarize(&look()->cards[card], since_us, found);
     engine_unlock(&engine);

@@ -15,6 +15,7 @@ from vgpud import paths
 from vgpud.core.containers import Mount
 from vgpud.core.environment import Environment
 from vgpud.errors import VgpudError
+from vgpud.selinux import label_for_containers
 from vgpud.simulation.profiles import Profile
 
 STATE_VARIABLE = "VGPUD_SIM_STATE"
@@ -70,6 +71,7 @@ def _control() -> ctypes.CDLL:
         ("sim_open", pointer, [text]),
         ("sim_close", None, [pointer]),
         ("sim_set", ctypes.c_bool, [pointer, text, ctypes.c_int64]),
+        ("sim_raise_xid", None, [pointer, ctypes.c_int, ctypes.c_int]),
         ("sim_truth", pointer, [pointer]),
         ("sim_free", None, [pointer]),
     ):
@@ -92,6 +94,7 @@ class Machine:
             os.fchmod(file.fileno(), 0o666)  # as a real card's device files are
             if not _control().sim_format(file.fileno()):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+        label_for_containers(path)
         machine = cls(path)
         machine.set(**msgspec.structs.asdict(profile))
         return machine
@@ -125,6 +128,9 @@ class Machine:
         for name, value in settings.items():
             if not _control().sim_set(self._engine, name.encode(), value):
                 raise ValueError(f"the simulator has no setting {name!r}")
+
+    def raise_xid(self, card: int, code: int) -> None:
+        _control().sim_raise_xid(self._engine, card, code)
 
     def truth(self) -> Truth:
         text = _control().sim_truth(self._engine)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vgpud.core.units import GIB, MIB
 
@@ -31,6 +32,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     process_list_ns: int = 4_500_000
     instant: bool = False
     """No work is queued and every event is complete at once."""
+    mig_instances: int = 0
+    """So many of the cards, the last, are instances of one board."""
 
     # Faults, which can also be switched on while programs run.
     failing_events: bool = False
@@ -42,6 +45,12 @@ class Profile(Struct, frozen=True, kw_only=True):
     nvml_hung: bool = False
     lost_cards: int = 0
     """A bit for each card that NVML reports as lost."""
+    cards_without_memory_info: int = 0
+    """Likewise; a GB10, whose memory is the host's, is such a card."""
+    cards_needing_reset: int = 0
+
+    def with_boards(self, count: int) -> Profile:
+        return replace(self, cards=min(MOST_CARDS, count + max(0, self.mig_instances - 1)))
 
 
 PROFILES = {
@@ -56,6 +65,7 @@ PROFILES = {
     "driver-455": Profile(driver_version=455, cuda_version=11010, nvml_lacks_samples=True),
     "driver-470": Profile(driver_version=470, cuda_version=11040),
     "driver-535": Profile(driver_version=535, cuda_version=12020),
+    "mig": Profile(memory_bytes=24 * GIB, multiprocessors=32, mig_instances=4),
     # For timing the shim's own code.
     "free": Profile(context_ns=0, launch_ns=0, event_host_ns=0, process_list_ns=0, instant=True),
 }
