@@ -126,6 +126,8 @@ def pytest_addoption(parser):
         ("--containerd", "the socket of the containerd under that Docker"),
         ("--podman", "Podman's command; the test writes a spec in /run/cdi"),
         ("--compose", "Compose's program"),
+        ("--kubeconfig", "a cluster of one node, in which the tests install the chart"),
+        ("--image", "vgpud's image in that cluster, as NAME:TAG"),
         ("--restart", "a shell command that restarts the service {}"),
     ):
         parser.addoption(flag, help=meaning)
@@ -144,5 +146,6 @@ def restart(flag):
 
 
 def pytest_sessionstart():
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # we fork only to exec
     # A shell's background job ignores SIGINT, and would pass that on to the programs we signal.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, closing
 
 import anyio
-import msgspec
 
 from vgpud import config as settings
 from vgpud import paths, systemd
@@ -69,9 +68,11 @@ def serve(config: Config, read_again: Callable[[], Config]) -> None:
             anyio.run(_run, config, read_again, storage, tcp, unix)
         except ExceptionGroup as failures:
             cause = failures.exceptions[0]
-            if not isinstance(cause, DriverError):
-                raise
-            raise DriverError(f"no usable NVIDIA driver ({cause}): {_NO_DRIVER_FIX}") from None
+            if isinstance(cause, DriverError):
+                raise DriverError(f"no usable NVIDIA driver ({cause}): {_NO_DRIVER_FIX}") from None
+            if isinstance(cause, VgpudError):
+                raise cause from None
+            raise
 
 
 def _storage(config: Config) -> Storage:
@@ -79,8 +80,7 @@ def _storage(config: Config) -> Storage:
     specs = CdiSpecs(config.cdi_dir or paths.default_cdi_dir(config.state_dir), directories.root)
     if not config.simulate:
         return Storage(records, directories, Libraries(config.state_dir), specs, Environment(), ())
-    profile = PROFILES[config.simulator.profile]
-    profile = msgspec.structs.replace(profile, cards=config.simulator.cards)
+    profile = PROFILES[config.simulator.profile].with_boards(config.simulator.cards)
     with Machine.resume(config.run_dir / paths.SIMULATOR_NAME, profile) as machine:
         libraries = Libraries(config.state_dir, machine.container_files)
         mounts = (machine.container_mount,)
@@ -91,7 +91,11 @@ def _senses(config: Config, storage: Storage) -> Senses:
     usual = runtime_sockets.usual(config.host_root, os.environ)
     named = config.runtimes is not None
     return Senses(
-        Monitor(storage.driver_environment.applied_to(os.environ)),
+        Monitor(
+            storage.driver_environment.applied_to(os.environ),
+            None if config.simulate else config.driver_root,
+            config.card_rules,
+        ),
         Runtimes(usual if config.runtimes is None else config.runtimes, named=named),
         HamiWatcher(config.hami_dir),
     )
@@ -115,6 +119,10 @@ async def _run(
                 raise DriverError("; ".join(senses.monitor.latest.skipped) or "it finds no GPU")
             with closing(Node(config, storage, senses, listen)) as node:
                 tasks.start_soon(_reload_on, hangups, node, read_again)
+                if config.kubernetes and not config.observe_only:
+                    from vgpud.plugin.service import serve_pods  # a plain host does not pay for it
+
+                    await tasks.start(serve_pods, node)
                 async with (
                     sockets.serving(admin.application(node), unix),
                     sockets.serving(public.application(node), tcp),
@@ -139,11 +147,12 @@ async def _reload_on(
     async for _ in hangups:
         systemd.notify("RELOADING=1")
         try:
-            node.config, unheeded = settings.reloaded(node.config, read_again())
+            config, unheeded = settings.reloaded(node.config, read_again())
         except UsageError as error:
             log.error("the config is refused, and the old one stays: %s", printable(str(error)))
         else:
-            logs.configure(node.config.log_level)
+            node.reconfigure(config)
+            logs.configure(config.log_level)
             log.info("reloaded the config")
             if unheeded:
                 log.warning("restart vgpud to change %s", ", ".join(unheeded))

@@ -90,7 +90,7 @@ def test_the_example_is_valid_and_it_and_the_manual_name_every_key(load):
     assert load(example) == config.Config()
     manual = (ROOT / "docs/reference.md").read_text()
     for key in config.KEYS:
-        assert re.search(rf"^(# )?{key.rpartition('.')[2]} = ", example, re.MULTILINE)
+        assert re.search(rf"^(# )?\[?{key.rpartition('.')[2]}( = |\.)", example, re.MULTILINE)
         assert f"`{key}`" in manual
 
 

@@ -66,6 +66,14 @@ HAMI_SERIES: Sequence[Series[TenantCardStatus]] = (
 # fmt: on
 
 
+TENANT_LABELS = ("tenant", "namespace", "pod", "container")
+
+
+def _labels(tenant: TenantStatus) -> tuple[str, ...]:
+    """To Prometheus an empty label is an absent one."""
+    return tenant.name, tenant.namespace or "", tenant.pod or "", tenant.container or ""
+
+
 def _families(
     series: Iterable[Series[T]], labels: Sequence[str], rows: Sequence[tuple[Sequence[str], T]]
 ) -> Iterator[Metric]:
@@ -86,7 +94,7 @@ class _SnapshotCollector(Collector):
         now = self._snapshot
         ours = [each for each in now.tenants if each.kind != "hami"]
         on_hami = [each for each in now.tenants if each.kind == "hami"]
-        shares = [((t.name, card.uuid), t, card) for t in ours for card in t.cards]
+        shares = [((*_labels(t), card.uuid), t, card) for t in ours for card in t.cards]
         yield from _families(
             [("info", "Always 1.", lambda _: 1)],
             ("version", "simulated"),
@@ -105,13 +113,26 @@ class _SnapshotCollector(Collector):
         yield from _families(CARD_SERIES, ("gpu_uuid",), [((c.uuid,), c) for c in now.cards])
         yield from _families(
             [("tenant_enforced", "0 if its limits are known not to hold.", lambda t: t.enforced)],
-            ("tenant", "gpu_uuid"),
+            (*TENANT_LABELS, "gpu_uuid"),
             [(labels, tenant) for labels, tenant, _ in shares],
         )
         yield from _families(
-            SHARE_SERIES, ("tenant", "gpu_uuid"), [(labels, card) for labels, _, card in shares]
+            SHARE_SERIES,
+            (*TENANT_LABELS, "gpu_uuid"),
+            [(labels, card) for labels, _, card in shares],
         )
-        yield from _families(TENANT_SERIES, ("tenant",), [((t.name,), t) for t in ours])
+        yield from _families(TENANT_SERIES, TENANT_LABELS, [(_labels(t), t) for t in ours])
+        yield from _families(
+            [
+                (
+                    "pods_waiting",
+                    "Pods on the node that have no share yet.",
+                    lambda s: len(s.waiting),
+                )
+            ],
+            (),
+            [((), now)],
+        )
         yield from _families(
             [("hami_cache_readable", "0 if its figures can't be read.", lambda t: not t.problem)],
             ("tenant",),

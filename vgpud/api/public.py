@@ -12,7 +12,7 @@ from vgpud.node.node import Node
 
 STALLED_SECONDS = 5.0
 # Without the others, tenants are still admitted and limited.
-NEEDED_SOURCES = ("nvml",)
+NEEDED_SOURCES = ("nvml", "kubelet")
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 

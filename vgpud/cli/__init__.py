@@ -23,6 +23,7 @@ COMMANDS = (
     "set",
     "check-config",
     "shim-path",
+    "clean-nodes",
 )
 INTERRUPTED = 130
 

@@ -6,6 +6,8 @@ import click
 import msgspec
 
 from vgpud import config
+from vgpud.core.share import CardSettings
+from vgpud.core.units import Bytes, PartOfCard
 
 
 @click.command("check-config")
@@ -19,10 +21,20 @@ def command(file: str) -> None:
         if value is None:
             click.echo(f"# {key} is left to vgpud")
         else:
-            click.echo(f"{key} = {msgspec.json.encode(_plain(value)).decode()}")
+            click.echo(f"{key} = {_toml(value)}")
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, tuple):
-        return [_plain(each) for each in value]
-    return value if isinstance(value, int) else str(value)
+def _toml(value: object) -> str:
+    match value:
+        case tuple():
+            return f"[{', '.join(map(_toml, value))}]"
+        case dict():
+            pairs = (f"{_toml(k)} = {_toml(v)}" for k, v in value.items() if v is not None)
+            return f"{{{', '.join(pairs)}}}"
+        case CardSettings():
+            return _toml(msgspec.structs.asdict(value))
+        case Bytes(count):
+            return f'"{count // 1024}Ki"'
+        case PartOfCard(percent):
+            return f'"{percent:g}%"'
+    return msgspec.json.encode(value if isinstance(value, int) else str(value)).decode()

@@ -10,8 +10,8 @@ import click
 
 from vgpud import paths
 from vgpud.api.client import Client
-from vgpud.core.share import WEIGHT_FORMS, Priority, Request
-from vgpud.core.units import parse_cores, parse_size, quoted
+from vgpud.core.share import Request, parse_priority, parse_weight
+from vgpud.core.units import parse_cores, parse_size
 from vgpud.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,20 +39,6 @@ gpus = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def _parse_weight(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise UsageError(f"{quoted(text)} is not a weight: use {WEIGHT_FORMS}") from None
-
-
-def _parse_priority(text: str) -> Priority:
-    try:
-        return Priority(text.strip().lower())
-    except ValueError:
-        raise UsageError(f"{quoted(text)} is not a priority: use high, normal or low") from None
-
-
 def _parsed(
     flag: str, metavar: str, parse: Callable[[str], object], meaning: str
 ) -> Callable[[F], F]:
@@ -69,8 +55,8 @@ _SHARE_FLAGS = (
     ("--memory", "SIZE", parse_size, "4Gi, 4096Mi or 50%.", "the part that --cores is, or all"),
     ("--cores", "PERCENT", parse_cores, "GPU time guaranteed.", "no guarantee, no ceiling"),
     ("--max-cores", "PERCENT", parse_cores, "The most GPU time, when others leave it.", "--cores"),
-    ("--weight", "NUMBER", _parse_weight, "Its claim on the time that others leave.", "1"),
-    ("--priority", "high|normal|low", _parse_priority, "Whose work goes first.", "normal"),
+    ("--weight", "NUMBER", parse_weight, "Its claim on the time that others leave.", "1"),
+    ("--priority", "high|normal|low", parse_priority, "Whose work goes first.", "normal"),
 )
 
 

@@ -16,6 +16,10 @@ from vgpud import config
 @click.option("--run-dir", metavar="DIR", help="For the socket and tenant files; best a tmpfs.")
 @click.option("--listen", metavar="HOST:PORT", help="For /metrics, /healthz and /readyz.")
 @click.option("--observe-only", is_flag=True, default=None, help="Report, and admit nobody.")
+@click.option("--kubernetes", is_flag=True, default=None, help="Be the kubelet's device plugin.")
+@click.option(
+    "--node-name", metavar="NAME", help="This node's in the cluster. Default: the host's."
+)
 def command(file: str | None, **flags: object) -> None:
     """Run the node daemon.
 

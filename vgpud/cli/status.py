@@ -86,6 +86,10 @@ def _notes(snapshot: Snapshot) -> Iterator[str]:
     yield from (
         f"{each.uuid} is unhealthy: {each.problem}" for each in snapshot.cards if each.problem
     )
+    yield from (
+        f"{each.uuid} is excluded in the config" for each in snapshot.cards if each.excluded
+    )
+    yield from (f"{each.name} is waiting: {each.reason}" for each in snapshot.waiting)
     present = {card.uuid for card in snapshot.cards}
     for tenant in snapshot.tenants:
         if tenant.kind == "hami":

@@ -6,9 +6,8 @@ import difflib
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
-from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from vgpud.config.file import read
 from vgpud.config.settings import KEYS, RELOADABLE, Config, SimulatorConfig
@@ -25,7 +24,7 @@ def value_of(config: Config, key: str) -> object:
 
 def reloaded(running: Config, new: Config) -> tuple[Config, list[str]]:
     """What a running daemon can take of `new`, and the changed keys that need a restart."""
-    taken = msgspec.structs.replace(running, **{key: getattr(new, key) for key in RELOADABLE})
+    taken = _with(running, {key: value_of(new, key) for key in RELOADABLE})
     return taken, [key for key in KEYS if value_of(taken, key) != value_of(new, key)]
 
 
@@ -42,16 +41,22 @@ def load(file: Path | None, variables: Mapping[str, str], flags: Mapping[str, ob
             values[key] = _parse(key, text, variable_for(key), Path.cwd)
         if flags.get(key) is not None:
             values[key] = _parse(key, flags[key], "--" + key.replace("_", "-"), Path.cwd)
-    tree: dict[str, Any] = {}
+    return _with(Config(), values)
+
+
+def _with(config: Config, values: Mapping[str, object]) -> Config:
     for key, value in values.items():
-        table, _, name = key.rpartition(".")
-        (tree.setdefault(table, {}) if table else tree)[name] = value
-    return msgspec.convert(tree, Config)
+        table, _, name = key.partition(".")
+        inner = replace(getattr(config, table), **{name: value}) if name else value
+        config = replace(config, **{table: inner})
+    return config
 
 
 def _parse(key: str, value: object, origin: str, base: Callable[[], Path]) -> object:
     try:
         parsed = KEYS[key].parse(value)
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from None
     except (ValueError, TypeError):
         raise UsageError(
             f"{origin}: {quoted(value)} is not accepted: use {KEYS[key].accepted}"

@@ -9,6 +9,8 @@ from msgspec import Struct, field
 from vgpud import paths
 from vgpud.config import values
 from vgpud.config.values import SWITCH, Address, directory, one_of, whole
+from vgpud.core.share import CardSettings
+from vgpud.gpu import health
 from vgpud.runtimes.sockets import Endpoint
 from vgpud.simulation.profiles import MOST_CARDS, PROFILES
 
@@ -16,6 +18,19 @@ from vgpud.simulation.profiles import MOST_CARDS, PROFILES
 class SimulatorConfig(Struct, frozen=True):
     profile: str = "default"
     cards: int = 1
+
+
+class PluginConfig(Struct, frozen=True):
+    dialect: str = "hami"
+    slots_per_card: int = 10
+    kubelet_dir: Path = Path("/var/lib/kubelet")
+    handover: str = "variable"
+    cdi_kind: str = "nvidia.com/gpu"
+    pass_device_files: bool = True
+    hide_full_cards: bool = True
+    evict_after_seconds: int = 120
+    allow_raising: bool = False
+    allow_opt_out: bool = False
 
 
 class Config(Struct, frozen=True):
@@ -33,6 +48,19 @@ class Config(Struct, frozen=True):
     host_root: Path = Path("/")
     cdi_dir: Path | None = None
     hami_dir: Path = Path("/usr/local/vgpu/containers")
+    driver_root: Path | None = None
+    placement: str | None = None
+    """None for spread, or whatever a pod's dialect does."""
+    cards: dict[str, CardSettings] = {}
+    ignored_xids: tuple[int, ...] = health.APPLICATION_XIDS
+    xid_quiet_seconds: int = 10
+    kubernetes: bool = False
+    node_name: str | None = None
+    plugin: PluginConfig = PluginConfig()
+
+    @property
+    def card_rules(self) -> health.Rules:
+        return health.Rules(self.cards, self.ignored_xids, self.xid_quiet_seconds)
 
 
 KEYS = {
@@ -48,7 +76,27 @@ KEYS = {
     "host_root": directory("/host"),
     "cdi_dir": directory("/etc/cdi"),
     "hami_dir": directory("/usr/local/vgpu/containers"),
+    "driver_root": directory("/run/nvidia/driver"),
+    "placement": one_of("spread", "binpack"),
+    "cards": values.CARDS,
+    "ignored_xids": values.XIDS,
+    "xid_quiet_seconds": whole(1, 86400),
+    "kubernetes": SWITCH,
+    "node_name": values.matching(r"[a-z0-9][a-z0-9.-]{0,252}", "the name of a Kubernetes node"),
+    "plugin.dialect": one_of("hami", "tencent", "alnair"),
+    "plugin.slots_per_card": whole(1, 1000),
+    "plugin.kubelet_dir": directory("/var/lib/kubelet"),
+    "plugin.handover": one_of("variable", "volume-mounts", "cdi", "cdi-annotations"),
+    "plugin.cdi_kind": values.matching(r"[\w.-]+/[\w.-]+", "VENDOR/CLASS, such as nvidia.com/gpu"),
+    "plugin.pass_device_files": SWITCH,
+    "plugin.hide_full_cards": SWITCH,
+    "plugin.evict_after_seconds": whole(0, 86400),
+    "plugin.allow_raising": SWITCH,
+    "plugin.allow_opt_out": SWITCH,
     "simulator.profile": one_of(*PROFILES),
     "simulator.cards": whole(1, MOST_CARDS),
 }
-RELOADABLE = ("log_level", "stop_offenders")
+RELOADABLE = (
+    *("log_level", "stop_offenders", "placement", "cards", "ignored_xids", "xid_quiet_seconds"),
+    *("plugin.hide_full_cards", "plugin.evict_after_seconds"),
+)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import re
+import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from vgpud.core.share import CardSettings, is_uuid
+from vgpud.core.units import Size, parse_size, quoted
+from vgpud.errors import UsageError
+from vgpud.gpu.health import ALL_CARDS
 from vgpud.runtimes.sockets import KINDS, Endpoint
 
 
@@ -23,7 +28,8 @@ class Address(Struct, frozen=True):
 class Key(NamedTuple):
     accepted: str
     parse: Callable[[Any], object]
-    """Takes a TOML value or a variable's text. Raises ValueError or TypeError if it is wrong."""
+    """Takes a TOML value or a variable's text. A wrong one raises ValueError or TypeError, or
+    UsageError if there is more to say."""
 
 
 def text(value: object) -> str:
@@ -41,6 +47,8 @@ def one_of(*choices: str) -> Key:
 
 def whole(least: int, most: int) -> Key:
     def parse(value: object) -> int:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)  # Helm writes every number so
         number = value if type(value) is int else int(text(value))
         if not least <= number <= most:
             raise ValueError
@@ -89,6 +97,44 @@ def _runtimes(value: object) -> tuple[Endpoint, ...] | None:
     return tuple(Endpoint(kind.lower(), Path(path)) for kind, path in pairs)
 
 
+def _xids(value: object) -> tuple[int, ...]:
+    listed = value if isinstance(value, list) else items(value)
+    return tuple(int(str(whole(1, 999).parse(each))) for each in listed)
+
+
+def _size(value: object) -> Size:
+    return parse_size(str(value).removesuffix(".0"))
+
+
+def _cards(value: object) -> dict[str, CardSettings]:
+    if isinstance(value, str):
+        value = tomllib.loads(f"cards = {value}")["cards"]
+    if not isinstance(value, dict):
+        raise TypeError
+    return {name.strip().lower(): _card(name, table) for name, table in value.items()}
+
+
+def _card(name: str, table: object) -> CardSettings:
+    forms = {"exclude": _switch, "whole": _switch, "reserve_memory": _size, "memory": _size}
+    if not (is_uuid(name.strip()) or name.strip().lower() == ALL_CARDS):
+        raise UsageError(f"{quoted(name)} is no card: use its UUID, or {ALL_CARDS}")
+    if not isinstance(table, dict):
+        raise TypeError
+    if unknown := table.keys() - forms.keys():
+        raise UsageError(f"unknown key {quoted(min(unknown))}: the keys are {', '.join(forms)}")
+    parsed: dict[str, Any] = {key: forms[key](each) for key, each in table.items()}
+    return CardSettings(**parsed)
+
+
+def matching(pattern: str, accepted: str) -> Key:
+    def parse(value: object) -> str:
+        if not re.fullmatch(pattern, lowered := text(value).lower()):
+            raise ValueError
+        return lowered
+
+    return Key(accepted, parse)
+
+
 def directory(example: str) -> Key:
     return Key(f"a directory's path, such as {example}", _path)
 
@@ -97,4 +143,9 @@ SWITCH = Key("true or false", _switch)
 ADDRESS = Key("HOST:PORT, such as 127.0.0.1:9394", _address)
 RUNTIMES = Key(
     f"auto, none, or a list of KIND:/socket, where KIND is {', '.join(KINDS)}", _runtimes
+)
+XIDS = Key("a list of Xid codes, such as [13, 31]", _xids)
+CARDS = Key(
+    'tables such as [cards."GPU-…"] or [cards.all], where exclude and whole are true or false',
+    _cards,
 )

@@ -6,6 +6,7 @@ import re
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from vgpud.core.units import (
     CORES_FORMS,
@@ -47,11 +48,58 @@ class Priority(StrEnum):
         return cls.HIGH if number < 1 else cls.NORMAL if number == 1 else cls.LOW
 
 
-class Card(Struct, frozen=True):
+def parse_weight(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UsageError(f"{quoted(text)} is not a weight: use {WEIGHT_FORMS}") from None
+
+
+def parse_priority(text: str) -> Priority:
+    try:
+        return Priority(text.strip().lower())
+    except ValueError:
+        raise UsageError(f"{quoted(text)} is not a priority: use high, normal or low") from None
+
+
+class Card(Struct, frozen=True, omit_defaults=True):
     uuid: str
     name: str
     memory_bytes: int
-    """What programs can have: the card's memory less the driver's reserve."""
+    """What programs can have: the card's memory less the driver's reserve and the operator's."""
+    numa_node: int | None = None
+    links: dict[str, int] = {}
+    """By UUID, how well it is joined to each other card. More is better."""
+    device_files: tuple[str, ...] = ()
+    reserved_bytes: int = 0
+    """What the operator keeps out of `memory_bytes`."""
+    excluded: bool = False
+    kept_whole: bool = False
+
+
+class CardSettings(Struct, frozen=True):
+    """What the operator says of a card. None leaves it to the settings for all cards."""
+
+    exclude: bool | None = None
+    whole: bool | None = None
+    reserve_memory: Size | None = None
+    memory: Size | None = None
+    """For a card of which NVML knows no size."""
+
+    def over(self, general: CardSettings) -> CardSettings:
+        pairs = zip(astuple(self), astuple(general), strict=True)
+        return CardSettings(*(other if own is None else own for own, other in pairs))
+
+    def applied_to(self, card: Card) -> Card:
+        total = card.memory_bytes or (size_in_bytes(self.memory, 0) if self.memory else 0)
+        reserved = size_in_bytes(self.reserve_memory, total) if self.reserve_memory else 0
+        return replace(
+            card,
+            memory_bytes=max(0, total - reserved),
+            reserved_bytes=reserved,
+            excluded=bool(self.exclude),
+            kept_whole=bool(self.whole),
+        )
 
 
 class Share(Struct, frozen=True):

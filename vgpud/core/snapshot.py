@@ -34,6 +34,9 @@ class CardStatus(Struct, frozen=True):
     cores_used: float | None
     memory_foreign_bytes: int = 0
     foreign_processes: tuple[ForeignProcess, ...] = ()
+    excluded: bool = False
+    kept_whole: bool = False
+    numa_node: int | None = None
 
 
 class TenantCardStatus(Struct, frozen=True):
@@ -70,6 +73,16 @@ class TenantStatus(Struct, frozen=True):
     kind: str = "process"
     containers: tuple[ContainerStatus, ...] = ()
     stopped_processes: int = 0
+    namespace: str | None = None
+    pod: str | None = None
+    container: str | None = None
+
+
+class Waiting(Struct, frozen=True):
+    """A pod that the kubelet has taken, and that has no share yet."""
+
+    name: str
+    reason: str
 
 
 class Snapshot(Struct, frozen=True):
@@ -81,3 +94,4 @@ class Snapshot(Struct, frozen=True):
     cards: tuple[CardStatus, ...]
     tenants: tuple[TenantStatus, ...]
     observe_only: bool = False
+    waiting: tuple[Waiting, ...] = ()

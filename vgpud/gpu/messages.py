@@ -10,6 +10,8 @@ from vgpud.core.share import Card
 class Ask(Struct, frozen=True):
     processes: bool
     """A process list takes milliseconds under a driver-wide lock, so it is not asked each time."""
+    suspects: tuple[str, ...] = ()
+    """Cards to look at more closely."""
 
 
 class ProcessSample(Struct, frozen=True):
@@ -22,6 +24,8 @@ class ProcessSample(Struct, frozen=True):
 class CardSample(Struct, frozen=True):
     card: Card
     fault: str | None = None
+    xids: tuple[int, ...] = ()
+    """Raised since the last sample."""
     utilization: float | None = None
     memory_used_bytes: int | None = None
     processes: dict[int, ProcessSample] | None = None

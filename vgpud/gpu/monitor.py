@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import anyio
 import msgspec
@@ -14,6 +15,7 @@ from anyio.abc import Process, TaskStatus
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from vgpud.errors import DriverError
+from vgpud.gpu.health import Health, Rules
 from vgpud.gpu.messages import Ask, Failure, Sample
 
 log = logging.getLogger(__name__)
@@ -23,7 +25,7 @@ START_SECONDS = 60.0
 ANSWER_SECONDS = 3.0
 RETRY_SECONDS = 0.5
 BUSY_PERIOD_SECONDS = 0.1
-IDLE_PERIOD_SECONDS = 1.0
+IDLE_PERIOD_SECONDS = 0.5
 PROCESS_PERIOD_SECONDS = 1.0
 _LONGEST_ANSWER = 16 << 20
 _ANSWERS: msgspec.json.Decoder[Sample | Failure] = msgspec.json.Decoder(Sample | Failure)
@@ -55,8 +57,14 @@ class _Child:
 
 
 @asynccontextmanager
-async def _child(environment: Mapping[str, str]) -> AsyncIterator[_Child]:
-    command = [sys.executable, "-P", "-m", "vgpud.gpu.probe"]
+async def _child(environment: Mapping[str, str], driver_root: Path | None) -> AsyncIterator[_Child]:
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "vgpud.gpu.probe",
+        *([str(driver_root)] if driver_root else []),
+    ]
     try:
         # Its own session, so that Ctrl-C reaches only the daemon.
         process = await anyio.open_process(
@@ -78,7 +86,11 @@ async def _child(environment: Mapping[str, str]) -> AsyncIterator[_Child]:
 class Monitor:
     """Holds the latest sample, so that nothing else ever waits for NVML."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, environment: Mapping[str, str], driver_root: Path | None, rules: Rules
+    ) -> None:
+        self.health = Health(rules)
+        self._driver_root = driver_root
         self._environment = environment
         self._wanted = anyio.Event()
         self.latest = Sample(0, ())
@@ -91,7 +103,7 @@ class Monitor:
         return {each.card.uuid: each.utilization for each in cards}
 
     def hurry(self) -> None:
-        """Asks for the next sample soon. Without this they come once a second."""
+        """Asks for the next sample soon. Without this they come twice a second."""
         self._wanted.set()
 
     async def run(self, *, task_status: TaskStatus[None]) -> None:
@@ -99,7 +111,7 @@ class Monitor:
         started = False
         while True:
             try:
-                async with _child(self._environment) as child:
+                async with _child(self._environment, self._driver_root) as child:
                     while True:
                         await self._take_sample(child)
                         if not started:
@@ -118,7 +130,7 @@ class Monitor:
         age_ns = time.monotonic_ns() - self.latest_with_processes.began_ns
         processes = age_ns >= PROCESS_PERIOD_SECONDS * 0.9e9
         self._wanted = anyio.Event()
-        sample = await child.ask(Ask(processes))
+        sample = self.health.judge(await child.ask(Ask(processes, tuple(self.health.suspects))))
         for reason in set(sample.skipped) - set(self.latest.skipped):
             log.warning("%s", reason)
         if self.problem is not None:

@@ -2,73 +2,79 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 import pynvml
 
 from vgpud import procfs
-from vgpud.core.share import Card, is_uuid
+from vgpud.gpu import inventory
+from vgpud.gpu.inventory import Found, optional
 from vgpud.gpu.messages import Ask, CardSample, Failure, ProcessSample, Sample
 from vgpud.gpu.processes import memory_by_pid
 
+# Cards come and go only when MIG is changed or a sick one returns.
+INVENTORY_SECONDS = 60.0
+TROUBLED_INVENTORY_SECONDS = 5.0
+MOST_EVENTS = 64
+_WHOLE_BOARD = 0xFFFFFFFF
 
-def _optional(call: Callable[..., Any], *arguments: object) -> Any:
-    """None where this driver or this card does not offer the call."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError:
-        return None
-
-
-def _describe(handle: object) -> Card:
-    uuid = pynvml.nvmlDeviceGetUUID(handle)
-    if not is_uuid(uuid):
-        raise ValueError(f"its UUID {uuid!r} has an unknown form")
-    total = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-    parts = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    usable = total - (parts.reserved if parts else 0)
-    if usable <= 0:
-        raise ValueError("it reports no memory")
-    return Card(uuid, _optional(pynvml.nvmlDeviceGetName, handle) or "unknown", usable)
+_Xid = tuple[str, int, int]
+"""A board's UUID, the GPU instance, and the code."""
 
 
 class _Device:
-    def __init__(self, handle: object) -> None:
-        self._handle = handle
-        self._card = _describe(handle)
+    def __init__(self, found: Found) -> None:
+        self._found = found
+        self._handle = found.handle
         self._free_when_empty: int | None = None
         self._sampled_until_us = time.time_ns() // 1000
 
-    def sample(self, ask: Ask) -> CardSample:
+    def sample(self, ask: Ask, events: list[_Xid]) -> CardSample:
+        card, instance = self._found.card, self._found.gpu_instance
+        xids = tuple(
+            code
+            for board, at, code in events
+            if board == self._found.board_uuid
+            and (instance is None or at in (instance, _WHOLE_BOARD))
+        )
         try:
             free = pynvml.nvmlDeviceGetMemoryInfo(self._handle).free
+        except pynvml.NVMLError_NotSupported:
+            free = None
         except pynvml.NVMLError as error:
-            return CardSample(self._card, fault=str(error))
-        rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, self._handle)
+            return CardSample(card, fault=str(error), xids=xids)
+        rates = optional(pynvml.nvmlDeviceGetUtilizationRates, self._handle)
         return CardSample(
-            self._card,
+            card,
+            fault=self._lasting_fault() if card.uuid in ask.suspects else None,
+            xids=xids,
             utilization=None if rates is None else min(rates.gpu, 100) / 100,
-            memory_used_bytes=max(0, self._card.memory_bytes - free),
+            memory_used_bytes=None if free is None else max(0, card.memory_bytes - free),
             processes=self._processes(free) if ask.processes else None,
         )
 
-    def _processes(self, free: int) -> dict[int, ProcessSample] | None:
-        if free == self._free_when_empty:
+    def _lasting_fault(self) -> str | None:
+        rows = optional(pynvml.nvmlDeviceGetRemappedRows, self._found.board)
+        return "its memory has failed, and it needs a reset" if rows and any(rows[2:]) else None
+
+    def _processes(self, free: int | None) -> dict[int, ProcessSample] | None:
+        if free is not None and free == self._free_when_empty:
             return {}
         if (memory := memory_by_pid(self._handle)) is None:
             return None
-        if not memory:
+        if not memory and free is not None:
             self._free_when_empty = max(free, self._free_when_empty or 0)
         busy = self._utilization() if memory else {}
         return {pid: ProcessSample(count, busy.get(pid, 0.0)) for pid, count in memory.items()}
 
     def _utilization(self) -> dict[int, float]:
         since_us, self._sampled_until_us = self._sampled_until_us, time.time_ns() // 1000
-        samples = _optional(pynvml.nvmlDeviceGetProcessUtilization, self._handle, since_us)
+        samples = optional(pynvml.nvmlDeviceGetProcessUtilization, self._handle, since_us)
         return {
             procfs.process_of_thread(each.pid): min(each.smUtil, 100) / 100
             for each in samples or ()
@@ -78,21 +84,51 @@ class _Device:
 class Probe:
     def __init__(self) -> None:
         pynvml.nvmlInit()
-        self._count: int = pynvml.nvmlDeviceGetCount()
-        self._cards: dict[int, _Device] = {}
+        self._events = optional(pynvml.nvmlEventSetCreate)
+        self._boards: dict[int | None, str] = {}
+        """The UUID of each board that we hear of, by handle: a lost one can't be asked for it."""
+        self._devices: dict[str, _Device] = {}
+        self._take_inventory()
+
+    def _take_inventory(self) -> None:
+        found, self._skipped = inventory.take()
+        self._taken_at = time.monotonic()
+        self._devices = {each.card.uuid: _Device(each) for each in found}
+        for each in found:
+            if self._events and _address(each.board) not in self._boards:
+                kind = pynvml.nvmlEventTypeXidCriticalError
+                optional(pynvml.nvmlDeviceRegisterEvents, each.board, kind, self._events)
+                self._boards[_address(each.board)] = each.board_uuid
+
+    def _xids(self) -> Iterator[_Xid]:
+        for _ in range(MOST_EVENTS if self._events else 0):
+            if not (event := optional(pynvml.nvmlEventSetWait, self._events, 0)):
+                return
+            board = self._boards.get(_address(event.device), "")
+            yield board, event.gpuInstanceId, event.eventData
 
     def sample(self, ask: Ask) -> Sample:
-        began_ns = time.monotonic_ns()
-        cards, skipped = [], []
-        for index in range(self._count):
-            try:
-                if index not in self._cards:
-                    self._cards[index] = _Device(pynvml.nvmlDeviceGetHandleByIndex(index))
-            except (pynvml.NVMLError, ValueError) as error:
-                skipped.append(f"GPU {index} is not offered: {error}")
-            else:
-                cards.append(self._cards[index].sample(ask))
-        return Sample(began_ns, tuple(cards), tuple(skipped))
+        began_ns, events = time.monotonic_ns(), list(self._xids())
+        cards = tuple(each.sample(ask, events) for each in self._devices.values())
+        sample = Sample(began_ns, cards, tuple(self._skipped))
+        troubled = self._skipped or any(each.fault for each in cards)
+        period = TROUBLED_INVENTORY_SECONDS if troubled else INVENTORY_SECONDS
+        if time.monotonic() - self._taken_at > period:
+            self._take_inventory()
+        return sample
+
+
+def _address(handle: object) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value  # type: ignore[arg-type]
+
+
+def _load_from(driver_root: Path) -> None:
+    """Once it is loaded, a request by its bare name finds it. Its neighbours must not be found."""
+    for pattern in ("usr/lib64", "usr/lib/*-linux-gnu", "lib64", "lib"):
+        for path in driver_root.glob(f"{pattern}/libnvidia-ml.so.1"):
+            if path.exists() and "i386" not in str(path):
+                ctypes.CDLL(str(path))
+                return
 
 
 def _say(message: Sample | Failure) -> None:
@@ -103,12 +139,13 @@ def _say(message: Sample | Failure) -> None:
 def main() -> None:
     procfs.end_with_parent()
     try:
+        for driver_root in sys.argv[1:]:
+            _load_from(Path(driver_root))
         probe = Probe()
-    except pynvml.NVMLError as error:
+        for line in sys.stdin.buffer:
+            _say(probe.sample(msgspec.json.decode(line, type=Ask)))
+    except (pynvml.NVMLError, OSError) as error:
         _say(Failure(str(error)))
-        return
-    for line in sys.stdin.buffer:
-        _say(probe.sample(msgspec.json.decode(line, type=Ask)))
 
 
 if __name__ == "__main__":

@@ -9,23 +9,25 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
 from opentelemetry import trace
 
 from vgpud import procfs
+from vgpud.config import Config
 from vgpud.core.containers import check_device_name
-from vgpud.core.placement import Room, place, resized, room_on
+from vgpud.core.placement import Needs, NoRoomError, Policy, place
+from vgpud.core.room import Load, Room, summed
 from vgpud.core.share import Change, Request, Share
 from vgpud.core.units import MIB, format_size
 from vgpud.errors import AdmissionError
 from vgpud.gpu.monitor import Monitor
 from vgpud.node.census import Census
-from vgpud.node.registry import Registry
+from vgpud.node.registry import Registry, group_of, loads_of_group
 from vgpud.node.tenant import Tenant
-from vgpud.store.records import Holder, Lasting, ProcessTree, Record
+from vgpud.store.records import Holder, Lasting, PodContainer, ProcessTree, Record
 
 log = logging.getLogger(__name__)
 tracer = trace.get_tracer("vgpud")
@@ -42,23 +44,21 @@ class Admission:
         monitor: Monitor,
         census: Census,
         changed: Callable[[], None],
-        *,
-        closed: bool,
+        config: Config,
     ) -> None:
         self._registry = registry
         self._monitor = monitor
         self._census = census
         self._changed = changed
-        self._closed = closed
+        self.config = config
 
-    def rooms(self, without: Iterable[Record] = ()) -> list[Room]:
-        left_out = {record.id for record in without}
-        records = (each for each in self._registry.records() if each.id not in left_out)
-        shares = [share for record in records for share in record.shares]
+    def rooms(self, without: Collection[str] = ()) -> list[Room]:
+        """`without` names pods and tenants, as `Registry.promises` does, to count as absent."""
+        promised = summed(v for key, v in self._registry.promises().items() if key not in without)
         foreign = self._census.foreign_bytes()
         return [
-            room_on(each.card, shares, each.fault, foreign[each.card.uuid])
-            for each in self._monitor.latest.cards
+            Room(card, promised.get(card.uuid, Load()), fault, foreign[card.uuid])
+            for card, fault in ((each.card, each.fault) for each in self._monitor.latest.cards)
         ]
 
     def run(self, request: Request, pid: int) -> Tenant:
@@ -83,24 +83,24 @@ class Admission:
                 name=request.name,
                 admitted_at=time.time(),
                 holder=holder,
-                shares=self._with_room(lambda: self._choose(request)),
+                shares=self.with_room(lambda: self._choose(request)),
                 shim=shim,
             )
             tenant = self._registry.add(record, span.get_span_context())
-            self._announce("admitted", record, span)
+            self.announce("admitted", record, span)
             return tenant
 
     def _choose(self, request: Request) -> tuple[Share, ...]:
-        if self._closed:
+        if self.config.observe_only:
             raise AdmissionError("this daemon only observes: start it without --observe-only")
         records = self._registry.records()
         if any(record.name == request.name for record in records):
             raise AdmissionError(f"a tenant named {request.name} exists: choose another name")
         if len(records) >= MOST_TENANTS:
             raise AdmissionError(f"the node has {MOST_TENANTS} tenants, which is the most")
-        return place(request, self.rooms())
+        return place(request, self.rooms(), Needs(policy=Policy(self.config.placement or "spread")))
 
-    def _with_room(self, choose: Callable[[], T]) -> T:
+    def with_room(self, choose: Callable[[], T]) -> T:
         try:
             return choose()
         except AdmissionError:
@@ -110,38 +110,53 @@ class Admission:
             self.release_ended()
             return choose()
 
-    def _announce(self, done: str, record: Record, span: trace.Span) -> None:
+    def announce(self, done: str, record: Record, span: trace.Span) -> None:
         span.set_attributes(_attributes(record))
         log.info("%s %s: %s", done, record.name, "; ".join(map(str, record.shares)))
         self._changed()
 
-    def resize(self, change: Change) -> tuple[Share, ...]:
-        """All of the change is made, or none."""
+    def resize(self, change: Change, holder: Holder | None = None) -> tuple[Share, ...]:
+        """All of the change is made, or none. A new `holder` is recorded with it."""
         with tracer.start_as_current_span(
             "resize", attributes={"vgpud.tenant": change.name}
         ) as span:
-            shares = self._with_room(lambda: self._choose_again(change))
+            shares = self.with_room(lambda: self._choose_again(change))
             tenant = self._registry.named(change.name)
             before = tenant.record
             _check_holdings(tenant, before, shares)
-            self._registry.change(tenant, replace(before, shares=shares))
+            self._registry.change(
+                tenant, replace(before, shares=shares, holder=holder or before.holder)
+            )
             try:
                 _check_holdings(tenant, before, shares)  # it may have allocated meanwhile
             except AdmissionError:
                 self._registry.change(tenant, before)
                 raise
-            self._announce("resized", tenant.record, span)
+            self.announce("resized", tenant.record, span)
             return shares
 
     def _choose_again(self, change: Change) -> tuple[Share, ...]:
         record = self._registry.named(change.name).record
-        rooms = {room.card.uuid: room for room in self.rooms(without=[record])}
+        if not record.is_confirmed:
+            raise AdmissionError(f"{change.name} has no share yet")
+        group = group_of(record)
+        rooms = {room.card.uuid: room for room in self.rooms(without=[group])}
         if missing := [share.uuid for share in record.shares if share.uuid not in rooms]:
             raise AdmissionError(f"{change.name} holds a share of {missing[0]}, which is missing")
-        return tuple(resized(change, old, rooms[old.uuid]) for old in record.shares)
+        shares = tuple(change.of(old).on(rooms[old.uuid].card) for old in record.shares)
+        others = [e for e in self._registry.records() if group_of(e) == group and e is not record]
+        old = self._registry.promises()[group]
+        new = loads_of_group([*others, replace(record, shares=shares)])
+        for share in shares:
+            uuid = share.uuid
+            if reason := rooms[uuid].objection_to_growth(old[uuid], new[uuid]):
+                raise NoRoomError(change.name, reason)
+        return shares
 
     def remove(self, name: str) -> None:
-        tenant = self._registry.lasting(name)
+        tenant = self._registry.named(name)
+        if self.config.kubernetes or not isinstance(tenant.record.holder, PodContainer):
+            self._registry.lasting(name)  # with no plugin, nothing else would release a pod's
         if users := self._census.users_of(tenant):
             raise AdmissionError(f"{name} is in use by {users}: stop that first")
         self._release(tenant)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from vgpud import procfs
 from vgpud.core import audit
 from vgpud.core.audit import Evidence, Finding, Offence, Sighting
+from vgpud.core.pods import OptOut
 from vgpud.gpu.messages import Sample
 from vgpud.node.census import Census, Presence
 from vgpud.node.registry import Registry
@@ -33,7 +34,9 @@ class Auditor:
             evidence = _evidence(tenant, presences.get(tenant_id, ()), unexplained)
             self._streaks[tenant_id], found = audit.findings(before.get(tenant_id, {}), evidence)
             tenant.take_audit(evidence, found[0].cause if found else None)
-            for finding in found if stop_offenders else ():
+            for finding in (
+                found if stop_offenders and tenant.record.opt_out is not OptOut.ALL else ()
+            ):
                 if finding.offence is Offence.MEMORY:
                     _stop(tenant, finding)
                     # What it held must be seen to go before another is judged.

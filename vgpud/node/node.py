@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import anyio
 
 from vgpud import __version__
 from vgpud.config import Config
-from vgpud.core.snapshot import Snapshot, SourceStatus
+from vgpud.core.snapshot import Snapshot, SourceStatus, Waiting
+from vgpud.core.units import printable
+from vgpud.gpu.messages import CardSample
 from vgpud.gpu.monitor import Monitor
 from vgpud.node import report
 from vgpud.node.admission import Admission
 from vgpud.node.auditor import Auditor
 from vgpud.node.census import Census
+from vgpud.node.pods import PodAdmission
 from vgpud.node.registry import Registry, Storage
 from vgpud.node.steering import Steering
 from vgpud.runtimes.watcher import Runtimes
 from vgpud.store.hami import HamiWatcher
+
+log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
 CENSUS_TICKS = 2
@@ -46,15 +52,39 @@ class Node:
         self._census = Census(self.registry, senses.runtimes, senses.hami)
         self._auditor = Auditor(self.registry, self._census)
         self._steering = Steering(self.registry, senses.monitor)
-        self.admission = Admission(
-            self.registry, senses.monitor, self._census, self._act, closed=config.observe_only
-        )
+        self.admission = Admission(self.registry, senses.monitor, self._census, self._act, config)
+        self.pods = PodAdmission(self.registry, self.admission)
+        self.other_sources: dict[str, SourceStatus] = {}
+        self.waiting: tuple[Waiting, ...] = ()
+        self._logged_down: set[str] = set()
+        self._reported = anyio.Event()
         self._listed_at_ns = 0
         self._tick_seconds = 0.0
         self._ticks = 0
         self.ticked_at = 0.0
         self.snapshot: Snapshot
         self.tick()
+
+    def reconfigure(self, config: Config) -> None:
+        self.config = self.admission.config = config
+        self._senses.monitor.health.rules = config.card_rules
+
+    def note(self, source: str, problem: str | None, *, quietly: bool = False) -> None:
+        """For a front door to say how one of its peers is. An outage is logged once."""
+        problem = problem and printable(problem)
+        if not problem:
+            self._logged_down.discard(source)
+        elif not quietly and source not in self._logged_down:
+            self._logged_down.add(source)
+            log.warning("%s: %s", source, problem)
+        self.other_sources[source] = SourceStatus(source, not problem, problem)
+
+    def samples(self) -> Sequence[CardSample]:
+        return self._senses.monitor.latest.cards
+
+    async def next_snapshot(self) -> Snapshot:
+        await self._reported.wait()
+        return self.snapshot
 
     def close(self) -> None:
         self.registry.close()
@@ -121,16 +151,22 @@ class Node:
                 for sample, room in zip(monitor.latest.cards, self.admission.rooms(), strict=True)
             ),
             tenants=(
-                *(tenant.status() for tenant in self.registry),
+                *(tenant.status() for tenant in self.registry if tenant.record.is_confirmed),
                 *map(report.hami_status, self._senses.hami.containers),
             ),
             observe_only=self.config.observe_only,
+            waiting=self.waiting,
         )
+        self._reported.set()
+        self._reported = anyio.Event()
 
     def _sources(self) -> Iterator[SourceStatus]:
         monitor, hami = self._senses.monitor, self._senses.hami
         yield SourceStatus("nvml", not monitor.problem, monitor.problem)
+        skipped = "; ".join(monitor.latest.skipped) or None
+        yield SourceStatus("cards", not skipped, skipped)
         yield self.registry.source
+        yield from self.other_sources.values()
         yield self._census.source
         if self.config.runtimes != () or any(each.is_for_containers for each in self.registry):
             yield from self._senses.runtimes.sources()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,9 @@ from opentelemetry.trace import SpanContext
 from vgpud import procfs
 from vgpud.core.containers import Kit, Mount, tenant_mounts
 from vgpud.core.environment import Environment
+from vgpud.core.pods import Role, peak
 from vgpud.core.processes import DIRECTORY_VARIABLE
+from vgpud.core.room import Loads
 from vgpud.core.snapshot import SourceStatus
 from vgpud.core.units import quoted
 from vgpud.errors import AdmissionError
@@ -22,7 +25,7 @@ from vgpud.node.tenant import Tenant
 from vgpud.store.cdi import CdiSpecs
 from vgpud.store.directories import Directories
 from vgpud.store.libraries import Libraries
-from vgpud.store.records import Lasting, Record, Records
+from vgpud.store.records import Lasting, PodContainer, ProcessTree, Record, Records
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class Registry:
         self.tenants: dict[str, Tenant] = {}
         self._unopened = {record.id: record for record in storage.records.load()}
         """Recorded, and so promised, but their files could not be made yet."""
+        self._promises: dict[str, Loads] | None = None
         self._untidy = True
         self.source = SourceStatus("store", up=True)
         self.sweep()
@@ -58,6 +62,16 @@ class Registry:
 
     def records(self) -> list[Record]:
         return [*(tenant.record for tenant in self), *self._unopened.values()]
+
+    def promises(self) -> dict[str, Loads]:
+        """What is promised to each pod, by its UID, and to each other tenant, by its id."""
+        if self._promises is None:
+            groups = defaultdict(list)
+            for record in self.records():
+                if record.is_confirmed:
+                    groups[group_of(record)].append(record)
+            self._promises = {key: loads_of_group(each) for key, each in groups.items()}
+        return self._promises
 
     def named(self, name: str) -> Tenant:
         for tenant in self:
@@ -83,29 +97,34 @@ class Registry:
     def kit_of(self, record: Record) -> Kit:
         directory = self._storage.directories.root / record.id
         mounts = (*self._storage.libraries.mounts, *self._storage.driver_mounts)
-        return Kit((*tenant_mounts(str(directory)), *mounts), _visible(record))
+        # A pod is handed only its own cards, and some programs can't read a UUID in the variable.
+        handed_over = isinstance(record.holder, PodContainer) and not self._storage.driver_mounts
+        variables = {} if handed_over else _visible(record)
+        return Kit((*tenant_mounts(str(directory)), *mounts), variables)
 
     def add(self, record: Record, admission: SpanContext) -> Tenant:
         try:
             self._storage.records.save(record)
             tenant = self._open(record, admission)
             self._publish(record)
-        except OSError as error:
+        except (OSError, AdmissionError) as error:
             self.erase(record.id)
             raise AdmissionError(f"{record.name}: can't write its files: {error}") from None
-        except AdmissionError:
-            self.erase(record.id)
-            raise
         return tenant
 
     def _open(self, record: Record, admission: SpanContext | None = None) -> Tenant:
-        directory = self._storage.directories.open(record.id, record.shares)
+        directory = self._storage.directories.open(
+            record.id, record.limits, confirmed=record.is_confirmed
+        )
         tenant = self.tenants[record.id] = Tenant(record, directory, admission)
+        self._promises = None
         return tenant
 
     def _publish(self, record: Record) -> None:
-        if isinstance(record.holder, Lasting):
-            self._storage.specs.write(record.name, self.kit_of(record))
+        if not isinstance(record.holder, ProcessTree):
+            kit = self.kit_of(record)  # installs what it names
+            if isinstance(record.holder, Lasting):
+                self._storage.specs.write(record.name, kit)
 
     def _publish_all(self) -> None:
         for tenant in self:
@@ -117,6 +136,7 @@ class Registry:
         except OSError as error:
             raise AdmissionError(f"{record.name}: can't write its record: {error}") from None
         tenant.take_on(record)
+        self._promises = None
 
     def erase(self, tenant_id: str) -> None:
         """The record goes first. Whatever a crash leaves without one is cleared by the sweep."""
@@ -130,6 +150,7 @@ class Registry:
                 with suppress(OSError):
                     self._clear_specs()
         self._storage.directories.remove(tenant_id)
+        self._promises = None
         self._untidy = True
 
     def sweep(self) -> None:
@@ -151,7 +172,7 @@ class Registry:
             attempt(f"take up {record.name}", partial(self._take_up, record))
         if untidy:
             attempt("install the shim", lambda: (self.shim(), self._storage.libraries.mounts))
-            attempt("write a CDI spec", self._publish_all)
+            attempt("write the files of containers", self._publish_all)
             attempt("clear unused files", self._clear)
         problem = "; ".join(problems) or None
         if problem and problem != self.source.problem:
@@ -179,6 +200,15 @@ class Registry:
     def _clear_specs(self) -> None:
         lasting = [each.name for each in self.records() if isinstance(each.holder, Lasting)]
         self._storage.specs.remove_unused(lasting)
+
+
+def group_of(record: Record) -> str:
+    return record.member.pod_uid if record.member else record.id
+
+
+def loads_of_group(records: Iterable[Record]) -> Loads:
+    ordered = sorted(records, key=lambda each: each.member.position if each.member else 0)
+    return peak((each.member.role if each.member else Role.APP, each.shares) for each in ordered)
 
 
 def _visible(record: Record) -> dict[str, str]:

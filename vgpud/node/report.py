@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from vgpud.core.placement import Room
+from vgpud.core.room import Room
 from vgpud.core.share import Priority
 from vgpud.core.snapshot import CardStatus, ForeignProcess, TenantCardStatus, TenantStatus
 from vgpud.gpu.messages import CardSample
@@ -22,11 +22,14 @@ def card_status(
         problem=sample.fault,
         memory_total_bytes=sample.card.memory_bytes,
         memory_used_bytes=sample.memory_used_bytes if fresh else None,
-        memory_reserved_bytes=room.promised_bytes,
-        cores_reserved=room.promised_cores,
+        memory_reserved_bytes=room.promised.memory_bytes,
+        cores_reserved=room.promised.cores,
         cores_used=None if utilization is None else round(100 * utilization, 1),
         memory_foreign_bytes=room.foreign_bytes,
         foreign_processes=tuple(foreign),
+        excluded=sample.card.excluded,
+        kept_whole=sample.card.kept_whole,
+        numa_node=sample.card.numa_node,
     )
 
 

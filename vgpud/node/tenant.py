@@ -16,6 +16,8 @@ from vgpud.core.attribution import Activity, blend
 from vgpud.core.audit import Evidence
 from vgpud.core.control import Observed, Terms
 from vgpud.core.hidden import hidden_bytes
+from vgpud.core.manners import Manners
+from vgpud.core.pods import OptOut
 from vgpud.core.processes import Identity
 from vgpud.core.snapshot import ContainerStatus, TenantCardStatus, TenantStatus
 from vgpud.gpu.messages import ProcessSample, Sample
@@ -81,6 +83,7 @@ class Tenant:
         self.excess_bytes: dict[str, int] = {}
         """By card, what NVML shows it to hold beyond its share."""
         self.stopped_processes = 0
+        self.pod_has_ended = False
         now_ns, beat_ns = time.monotonic_ns(), directory.policy.heartbeat_ns
         self._inherited_at_ns = now_ns if beat_ns and now_ns - beat_ns < INHERITED_FOR_NS else None
 
@@ -95,6 +98,8 @@ class Tenant:
     @property
     def problem(self) -> str | None:
         """Why its limits are known not to hold."""
+        if self.record.opt_out is OptOut.ALL:
+            return "it has opted out, with CUDA_DISABLE_CONTROL"
         return self._ledger_problem or self._finding
 
     @property
@@ -162,6 +167,8 @@ class Tenant:
         self._looks_left = LOOKS_AFTER_EVENT
 
     def has_ended(self) -> bool:
+        if self.pod_has_ended:
+            return not self.containers and not self.directory.is_in_use()
         return self._lifetime.is_over(stirred=self._looks_left > 0)
 
     def observe(self, now_ns: int, utilization: Mapping[str, float | None]) -> None:
@@ -249,6 +256,8 @@ class Tenant:
     def apply(self, terms: Sequence[Terms], now_ns: int) -> None:
         policy = self.directory.policy
         age_ns = now_ns - self._inherited_at_ns if self._inherited_at_ns else FIT_WARM_UP_NS
+        if self.record.opt_out is not OptOut.NONE:
+            terms = [each._replace(rate=1.0, manners=Manners.NONE) for each in terms]
         for card, each in enumerate(terms):
             self._cards[card].rate = each.rate
             if age_ns >= FIT_WARM_UP_NS:
@@ -262,7 +271,7 @@ class Tenant:
 
     def take_on(self, record: Record) -> None:
         self.record = record
-        self.directory.policy.set_limits(record.shares)
+        self.directory.policy.set_limits(record.limits)
 
     def memory_now(self) -> list[int]:
         """On each card, by a reading made for the purpose."""
@@ -274,6 +283,7 @@ class Tenant:
         return sum(each.holdings[card].held_bytes + self._hidden(each, card) for each in processes)
 
     def status(self) -> TenantStatus:
+        member = self.record.member
         return TenantStatus(
             id=self.record.id,
             name=self.record.name,
@@ -284,6 +294,9 @@ class Tenant:
             kind=self.record.kind,
             containers=self.containers,
             stopped_processes=self.stopped_processes,
+            namespace=member.namespace if member else None,
+            pod=member.pod if member else None,
+            container=member.container if member else None,
         )
 
     def _card_status(self, index: int) -> TenantCardStatus:

@@ -9,8 +9,9 @@ from pathlib import Path
 from inotify_simple import INotify, flags
 
 from vgpud.core.share import Share
+from vgpud.selinux import label_for_containers
 from vgpud.store import locks
-from vgpud.store.files import label_for_containers, make_directory, write_atomically
+from vgpud.store.files import make_directory, write_atomically
 from vgpud.store.ledger import LedgerFile
 from vgpud.store.policy import PolicyFile
 
@@ -22,12 +23,12 @@ def _is_in_use(path: Path) -> bool:
 class TenantDirectory:
     """Opens what is there and makes what is not, so admission and recovery are one path."""
 
-    def __init__(self, path: Path, shares: Sequence[Share]) -> None:
+    def __init__(self, path: Path, shares: Sequence[Share], *, confirmed: bool = True) -> None:
         self.path = path
         self.lease = path / "lease"
         if not self.lease.exists():
             write_atomically(self.lease, b"", 0o666)
-        self.policy = PolicyFile(path / "policy", shares)
+        self.policy = PolicyFile(path / "policy", shares, confirmed=confirmed)
         self.ledger = LedgerFile(path / "ledger", len(shares))
 
     def is_in_use(self) -> bool:
@@ -44,11 +45,13 @@ class Directories:
     def close(self) -> None:
         self._inotify.close()
 
-    def open(self, tenant_id: str, shares: Sequence[Share]) -> TenantDirectory:
+    def open(
+        self, tenant_id: str, shares: Sequence[Share], *, confirmed: bool = True
+    ) -> TenantDirectory:
         path = make_directory(self.root / tenant_id, 0o755)
         label_for_containers(path)
         self._watched[self._inotify.add_watch(path, flags.CLOSE_WRITE)] = tenant_id
-        return TenantDirectory(path, shares)
+        return TenantDirectory(path, shares, confirmed=confirmed)
 
     def remove(self, tenant_id: str) -> None:
         # The kernel drops the watch with the directory.

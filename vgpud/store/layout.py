@@ -17,7 +17,6 @@ MAX_CARDS = MOST_CARDS
 MAX_SLOTS = 1024
 PPM = 1_000_000
 HIDDEN_KIB_BITS = 40
-NO_MEMORY_LIMIT = (1 << 64) - 1
 
 
 class FileHeader(Structure):

@@ -21,7 +21,7 @@ def _ppm(fraction: float) -> int:
 def _first_policy(shares: Sequence[Share]) -> layout.Policy:
     length = layout.policy_bytes(len(shares))
     header = layout.FileHeader(layout.POLICY_MAGIC, layout.LAYOUT_VERSION, length)
-    policy = layout.Policy(header=header, confirmed=1, card_count=len(shares), metered=1)
+    policy = layout.Policy(header=header, card_count=len(shares), metered=1)
     for card, share in zip(policy.cards, shares, strict=False):
         card.uuid[:] = uuid.UUID(share.uuid[len("GPU-") :]).bytes
         card.memory_limit_bytes = share.memory_bytes
@@ -34,9 +34,8 @@ def _describes(content: bytes, wanted: layout.Policy) -> bool:
     if len(content) != wanted.header.length:
         return False
     found = layout.Policy.from_buffer_copy(content)
-    return (bytes(found.header), found.confirmed, found.card_count) == (
+    return (bytes(found.header), found.card_count) == (
         bytes(wanted.header),
-        wanted.confirmed,
         wanted.card_count,
     ) and all(
         bytes(a.uuid) == bytes(b.uuid) for a, b in zip(found.cards, wanted.cards, strict=True)
@@ -46,8 +45,9 @@ def _describes(content: bytes, wanted: layout.Policy) -> bool:
 class PolicyFile:
     """Running processes have the file mapped, so a whole one is kept and changed in place."""
 
-    def __init__(self, path: Path, shares: Sequence[Share]) -> None:
+    def __init__(self, path: Path, shares: Sequence[Share], *, confirmed: bool = True) -> None:
         first = _first_policy(shares)
+        first.confirmed = confirmed
         if not (path.is_file() and _describes(path.read_bytes(), first)):
             # No holes: on a full tmpfs, touching one through a mapping is a SIGBUS.
             write_atomically(path, bytes(first).ljust(first.header.length, b"\0"), 0o644)
@@ -57,12 +57,14 @@ class PolicyFile:
         self._policy = layout.Policy.from_buffer(mapping)
         rows = layout.PolicyProcess * layout.MAX_SLOTS * len(shares)
         self._processes = rows.from_buffer(mapping, sizeof(layout.Policy))
-        self.set_limits(shares)
+        if confirmed:
+            self.set_limits(shares)
 
     def set_limits(self, shares: Sequence[Share]) -> None:
         for card, share in zip(self._policy.cards, shares, strict=False):
             card.memory_limit_bytes = share.memory_bytes
             card.ceiling_ppm = _ppm(share.max_cores / 100)
+        self._policy.confirmed = 1
 
     def set_rate(self, card: int, rate: float, manners: int) -> None:
         self._policy.cards[card].rate_ppm = _ppm(rate)

@@ -9,8 +9,10 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from vgpud.core.share import Share, is_uuid
+from vgpud.core.pods import OptOut, Role
+from vgpud.core.share import Request, Share, is_uuid
 from vgpud.core.units import LARGEST_SIZE
 from vgpud.store.files import make_directory, write_atomically
 from vgpud.store.layout import MAX_CARDS
@@ -30,7 +32,33 @@ class Lasting(Struct, frozen=True, tag_field="kind", tag="named"):
     """A tenant from `vgpud create`. Nothing holds it: it lasts until it is removed."""
 
 
-Holder = ProcessTree | Lasting
+class Member(Struct, frozen=True):
+    """One container of one pod."""
+
+    namespace: str
+    pod: str
+    pod_uid: str
+    """As the kubelet knows it."""
+    container: str
+    role: Role
+    position: int
+    """Among the pod's GPU containers."""
+    asked: Request
+    """What the pod last asked for and got. `vgpud set` stands until this changes."""
+    opt_out: OptOut = OptOut.NONE
+
+
+class PodContainer(Struct, frozen=True, tag_field="kind", tag="pod"):
+    """The kubelet does not say whom it allocates for, so at first there is no member. Until there
+    is, the shares only name the cards, and the shim refuses the GPU."""
+
+    device_ids: tuple[str, ...]
+    member: Member | None = None
+    guess: tuple[str, str] | None = None
+    """The pod's UID and the container that the cards were chosen for."""
+
+
+Holder = ProcessTree | Lasting | PodContainer
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -46,6 +74,25 @@ class Record(Struct, frozen=True, kw_only=True):
     @property
     def kind(self) -> str:
         return str(self.holder.__struct_config__.tag)
+
+    @property
+    def member(self) -> Member | None:
+        return self.holder.member if isinstance(self.holder, PodContainer) else None
+
+    @property
+    def is_confirmed(self) -> bool:
+        return not isinstance(self.holder, PodContainer) or self.holder.member is not None
+
+    @property
+    def opt_out(self) -> OptOut:
+        return self.member.opt_out if self.member else OptOut.NONE
+
+    @property
+    def limits(self) -> tuple[Share, ...]:
+        """The shares as the shim is to hold them."""
+        if self.opt_out is OptOut.ALL:
+            return tuple(replace(each, memory_bytes=LARGEST_SIZE) for each in self.shares)
+        return self.shares
 
     def __post_init__(self) -> None:
         for share in self.shares:

@@ -1,0 +1,151 @@
+"""The chart, installed in a real cluster with the simulator as the driver."""
+
+import json
+import secrets
+import subprocess
+
+import pytest
+
+from tests.support.program import eventually
+from tools.native import ROOT
+
+RELEASE = "vgpud-test"
+# Prints what it is given of each card, and stays.
+REPORT = "for d in $(seq 0 $(echo $CUDA_VISIBLE_DEVICES | tr -cd , | wc -c)); do vgpud-load --device $d --seconds 0 --memory-mib 20000; done; echo $CUDA_VISIBLE_DEVICES"  # noqa: E501
+
+
+class Cluster:
+    def __init__(self, kubeconfig, image, base_image):
+        self.kubeconfig, self.image, self.base_image = kubeconfig, image, base_image
+        self.namespace, self.values = "default", None
+
+    def _run(self, program, namespace, *arguments, stdin=None):
+        command = [program, f"--kubeconfig={self.kubeconfig}", "-n", namespace, *arguments]
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=170)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def kubectl(self, *arguments, stdin=None):
+        return self._run("kubectl", self.namespace, *arguments, stdin=stdin)
+
+    def ours(self, *arguments):
+        return self._run("kubectl", RELEASE, *arguments)
+
+    def helm(self, *arguments, stdin=None):
+        return self._run("helm", RELEASE, *arguments, stdin=stdin)
+
+    def get(self, *what):
+        found = json.loads(self.kubectl("get", *what, "-ojson"))
+        return found.get("items", found)
+
+    def install(self, dialect="hami", scheduler=None, **plugin):
+        repository, _, tag = self.image.rpartition(":")
+        plugin = {"slots_per_card": 16, "evict_after_seconds": 4} | plugin
+        values = {
+            "image": {"repository": repository, "tag": tag},
+            "simulate": True,
+            "dialect": dialect,
+            "config": {"simulator": {"cards": 4}, "xid_quiet_seconds": 4, "plugin": plugin},
+        }
+        if values != self.values:
+            self.values = None
+            upgrade = ("upgrade", "--install", "--create-namespace", "-f-")
+            self.helm(*upgrade, RELEASE, ROOT / "deploy/chart", stdin=json.dumps(values))
+            self.ours("rollout", "status", f"daemonset/{RELEASE}-daemon", "--timeout=90s")
+            self.values = values
+        lead, count = {
+            "hami": ("nvidia.com/gpu", 64),
+            "tencent": ("tencent.com/vcuda-core", 400),
+            "alnair": ("alnair/vgpu-memory", 64),
+        }[dialect]
+        eventually(lambda: self.allocatable(lead) == str(count))
+
+    @property
+    def node(self):
+        [only] = (
+            each for each in self.get("nodes") if each["status"].get("nodeInfo", {}).get("osImage")
+        )
+        return only
+
+    def allocatable(self, name):
+        return self.node["status"]["allocatable"].get(name)
+
+    def in_daemon(self, *command):
+        return self.ours("exec", f"daemonset/{RELEASE}-daemon", "--", *command)
+
+    def status(self):
+        return json.loads(self.in_daemon("vgpud", "status", "--json"))
+
+    def tenants(self):
+        return {f"{each['pod']}/{each['container']}": each for each in self.status()["tenants"]}
+
+    def simulate(self, call):
+        setup = "from pathlib import Path; from vgpud.simulation.machine import Machine"
+        self.in_daemon("python3", "-c", f"{setup}; Machine(Path('/run/vgpud/simulator')).{call}")
+
+    def runnable(self, pod):
+        spec = pod["spec"]
+        spec.setdefault("terminationGracePeriodSeconds", 1)
+        for each in (*spec.get("initContainers", ()), *spec["containers"]):
+            stays = each in spec["containers"] or "restartPolicy" in each
+            script = f"{REPORT}; trap exit TERM; sleep 900 & wait" if stays else REPORT
+            each.setdefault("command", ["sh", "-c", script.replace("$(", "$$(")])
+            each |= {"image": self.base_image, "imagePullPolicy": "IfNotPresent"}
+        return pod
+
+    def create(self, *objects):
+        items = [self.runnable(each) if each["kind"] == "Pod" else each for each in objects]
+        listed = {"apiVersion": "v1", "kind": "List", "items": items}
+        self.kubectl("create", "--validate=false", "-f-", stdin=json.dumps(listed))
+
+    def delete(self, *what):
+        self.kubectl("delete", *what)
+
+    def phases(self):
+        return {each["metadata"]["name"]: each["status"]["phase"] for each in self.get("pods")}
+
+    def wait_for(self, phase, *names):
+        def reached():
+            phases = self.phases()
+            assert "Failed" not in phases.values(), self.kubectl("get", "events")
+            return all(phases[name] == phase for name in names or phases)
+
+        eventually(reached, 120)
+
+    def got(self, pod, container="app"):
+        """By the UUID of each card, the MiB that the container saw and could fill."""
+
+        def report():
+            lines = self.kubectl("logs", pod, "-c", container).splitlines()
+            return lines and not lines[-1].startswith("{") and lines
+
+        *cards, uuids = eventually(report)
+        seen = [json.loads(each) for each in cards]
+        assert all(0 < each["total_bytes"] - each["held_bytes"] < 320 << 20 for each in seen), seen
+        return {
+            u: each["total_bytes"] >> 20 for u, each in zip(uuids.split(","), seen, strict=True)
+        }
+
+    def event(self, name, reason):
+        wanted = f"--field-selector=involvedObject.name={name},reason={reason}"
+        return eventually(lambda: self.get("events", wanted), 60)[-1]["message"]
+
+
+@pytest.fixture(scope="session")
+def whole_cluster(flag):
+    cluster = Cluster(flag("--kubeconfig"), flag("--image"), flag("--base-image"))
+    yield cluster
+    cluster.helm("uninstall", RELEASE, "--ignore-not-found")
+
+
+@pytest.fixture
+def cluster(whole_cluster):
+    """In a namespace of the test's own."""
+    cluster, namespace = whole_cluster, f"vgpud-test-{secrets.token_hex(3)}"
+    cluster.kubectl("create", "namespace", namespace)
+    cluster.namespace = namespace
+    eventually(lambda: cluster.get("serviceaccounts"))
+    yield cluster
+    cluster.kubectl("delete", "deployments,pods", "--all", "--wait=false")
+    eventually(lambda: not cluster.get("pods"), 90)
+    cluster.kubectl("delete", "namespace", namespace, "--wait=false")

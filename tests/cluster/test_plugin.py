@@ -1,0 +1,246 @@
+"""Under the stock scheduler alone."""
+
+import json
+
+import anyio
+import pytest
+import yaml
+
+from tests.cluster.conftest import RELEASE
+from tests.support.pods import container, manifest
+from tests.support.program import eventually
+from tools.native import ROOT
+from vgpud.runtimes import cri
+
+GIB = 1024
+
+
+def card(number):
+    return f"GPU-513a7e0{number}-0000-4000-8000-00000000000{number}"
+
+
+def on_card(name, number, **limits):
+    pinned = {"nvidia.com/use-gpuuuid": card(number)}
+    return manifest(name, container(gpu=1, **limits), annotations=pinned)
+
+
+def reserved(cluster):
+    return [each["memory_reserved_bytes"] >> 20 for each in cluster.status()["cards"]]
+
+
+def test_forty_pods_at_once_each_get_their_own_limits(cluster):
+    cluster.install()
+
+    def pod(n):
+        size = 600 + 8 * n
+        app = container(gpu=2 if n % 5 == 1 else 1, gpumem=size)
+        more = [container("second", gpu=1, gpumem=size + 1)] if n % 10 == 2 else []
+        init = [container("init", gpu=1 + n // 20, gpumem=size + 2)] if n % 10 == 3 else []
+        init += [container("side", sidecar=True, gpu=1, gpumem=size + 3)] if n % 20 == 3 else []
+        return manifest(f"p{n}", app, *more, init=init)
+
+    pods = [pod(n) for n in range(40)]
+    cluster.create(*pods)
+    cluster.wait_for("Running")
+    for each in pods:
+        for one in (*each["spec"]["initContainers"], *each["spec"]["containers"]):
+            count, size = map(int, one["resources"]["limits"].values())
+            assert [*cluster.got(each["metadata"]["name"], one["name"]).values()] == [size] * count
+    assert {*cluster.got("p1")} in ({card(0), card(1)}, {card(2), card(3)})  # joined by NVLink
+    tenant = cluster.tenants()["p0/app"]
+    assert [each["name"] for each in tenant["containers"]] == [f"{cluster.namespace}/p0/app"]
+    assert (tenant["enforced"], bool(tenant["pids"])) == (True, True)
+    assert [each for each in cluster.status()["sources"] if not each["up"]] == []
+
+
+def test_a_pod_is_promised_its_peak_and_gives_it_back_when_it_finishes(cluster):
+    cluster.install()
+    steps = [container(f"i{n}", gpu=1, gpumem=10 * GIB) for n in range(3)]
+    app = container(gpu=1, gpumem=GIB) | {
+        "command": ["sh", "-c", "until [ -e /tmp/go ]; do sleep .2; done"]
+    }
+    side = container("side", sidecar=True, gpu=1, gpumem=4 * GIB)
+    cluster.create(
+        manifest(
+            "steps",
+            app,
+            init=steps,
+            restartPolicy="Never",
+            annotations={"nvidia.com/use-gpuuuid": card(0)},
+        ),
+        manifest(
+            "beside",
+            container(gpu=1, gpumem=8 * GIB),
+            init=[side],
+            annotations={"nvidia.com/use-gpuuuid": card(1)},
+        ),
+    )
+    cluster.wait_for("Running")
+    assert [cluster.got("steps", f"i{n}") for n in range(3)] == [{card(0): 10 * GIB}] * 3
+    assert reserved(cluster) == [10 * GIB, 12 * GIB, 0, 0]
+    cluster.kubectl("exec", "steps", "-c", "app", "--", "touch", "/tmp/go")
+    eventually(lambda: reserved(cluster) == [0, 12 * GIB, 0, 0])
+
+
+def test_a_pod_that_does_not_fit_waits_and_a_controllers_is_evicted(cluster):
+    cluster.install()
+    cluster.create(on_card("first", 0, gpumem=12 * GIB))
+    cluster.wait_for("Running")
+    template = cluster.runnable(on_card("", 0, gpumem=9 * GIB))
+    template["metadata"] = {
+        "annotations": template["metadata"]["annotations"],
+        "labels": {"a": "b"},
+    }
+    spec = {"selector": {"matchLabels": {"a": "b"}}, "template": template}
+    deployment = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "d"}}
+    cluster.create(on_card("second", 0, gpumem=8 * GIB), deployment | {"spec": spec})
+
+    assert "needs 8 GiB" in cluster.event("second", "WaitingForGPU")
+    eventually(lambda: "has 4 GiB" in json.dumps(cluster.get("pod", "second")["status"]))
+    eventually(lambda: cluster.get("events", "--field-selector=reason=GPUEvicted"))
+    cluster.delete("deployment", "d", "--cascade=foreground")
+    assert cluster.phases() == {"first": "Running", "second": "Pending"}
+    cluster.delete("pod", "first")
+    cluster.wait_for("Running")
+    assert cluster.got("second") == {card(0): 8 * GIB}
+
+
+def test_full_cards_stop_attracting_pods(cluster):
+    cluster.install()
+    cluster.create(manifest("all", container(gpu=4)))
+    cluster.wait_for("Running")
+    assert [*cluster.got("all").values()] == [16 * GIB] * 4
+    eventually(lambda: cluster.allocatable("nvidia.com/gpu") == "4")
+    cluster.create(manifest("late", container(gpu=1, gpumem=GIB)))
+    assert "Insufficient nvidia.com/gpu" in cluster.event("late", "FailedScheduling")
+    cluster.delete("pod", "all")
+    cluster.wait_for("Running")
+
+
+def test_what_is_malformed_stops_only_its_own_pod(cluster):
+    cluster.install()
+    app = container(gpu=1, gpumem=GIB)
+    cluster.create(
+        manifest("odd", dict(app), annotations={"vgpud.io/weight": "heavy\x1b[2J"}),
+        manifest("over", container(gpu=1, gpumem_percentage=150)),
+        manifest("lone", container(gpumem=GIB) | {"command": ["true"]}, restartPolicy="Never"),
+        manifest("fine", container(gpu=1, gpumem=GIB, env={"CUDA_DISABLE_CONTROL": "true"})),
+    )
+    assert "vgpud.io/weight: 'heavy\\x1b[2J'" in cluster.event("odd", "GPURefused")
+    assert "150 is over 100" in cluster.event("over", "GPURefused")
+    assert "needs nvidia.com/gpu" in cluster.event("lone", "GPUUnheeded")
+    assert "allow_opt_out" in cluster.event("fine", "GPUUnheeded")
+    cluster.wait_for("Running", "fine")
+    assert [*cluster.got("fine").values()] == [GIB]
+    assert {cluster.phases()[name] for name in ("odd", "over")} == {"Pending"}
+
+
+def test_annotations_resize_a_running_pod_and_the_audit_reaches_it(cluster):
+    cluster.install()
+    cluster.create(manifest("p", container(gpu=1, gpumem=4 * GIB, gpucores=30)))
+    cluster.wait_for("Running")
+    cluster.got("p")
+    cluster.kubectl(
+        "annotate",
+        "pod/p",
+        "vgpud.io/memory=2Gi",
+        "vgpud.io/max-cores=50",
+        "vgpud.io/priority=high",
+    )
+    assert "2 GiB and 30 cores (up to 50)" in cluster.event("p", "GPUResized")
+    assert "priority normal" in cluster.event("p", "GPUResized")
+    assert "allow_raising" in cluster.event("p", "GPUUnheeded")
+    said = cluster.kubectl("exec", "p", "--", "vgpud-load", "--seconds", "0")
+    assert json.loads(said)["total_bytes"] == 2 << 30
+
+    bare = "LD_PRELOAD=/usr/lib/libcuda.so.1 vgpud-load --seconds 60 >/dev/null 2>&1 &"
+    cluster.kubectl("exec", "p", "--", "sh", "-c", bare)
+    assert "without the shim" in cluster.event("p", "GPUNotEnforced")
+
+
+def test_a_card_with_an_xid_is_taken_out_and_comes_back(cluster):
+    cluster.install()
+    cluster.simulate("raise_xid(2, 79)")
+    eventually(lambda: cluster.allocatable("nvidia.com/gpu") == "48")
+    assert cluster.allocatable("nvidia.com/gpumem") == "65536"
+    eventually(lambda: cluster.allocatable("nvidia.com/gpu") == "64")
+
+
+def test_resources_that_are_taken_off_the_node_are_put_back(cluster):
+    cluster.install()
+    gone = {"nvidia.com/gpucores": None}
+    patch = json.dumps({"status": {"capacity": gone, "allocatable": gone}})
+    name = cluster.node["metadata"]["name"]
+    cluster.kubectl("patch", "node", name, "--subresource=status", "--type=merge", "-p", patch)
+    eventually(lambda: cluster.allocatable("nvidia.com/gpucores") == "400")
+
+
+def test_restarts_disturb_no_running_pod(cluster, restart):
+    cluster.install()
+    names = ["a", "b", "c"]
+    cluster.create(*(manifest(name, container(gpu=1, gpumem=GIB)) for name in names))
+    cluster.wait_for("Running")
+    before = {name: each["id"] for name, each in cluster.tenants().items()}
+
+    cluster.ours("delete", "pods", "-lapp.kubernetes.io/component=daemon")
+    cluster.ours("rollout", "status", f"daemonset/{RELEASE}-daemon", "--timeout=90s")
+    restart("kubelet")
+
+    def registrations():
+        try:
+            return cluster.ours("logs", f"daemonset/{RELEASE}-daemon").count("registered")
+        except AssertionError:
+            return 0
+
+    eventually(lambda: registrations() == 2, 60)
+    cluster.create(manifest("after", container(gpu=1, gpumem=2 * GIB)))
+    cluster.wait_for("Running")
+    assert [*cluster.got("after").values()] == [2 * GIB]
+    assert before.items() <= {name: each["id"] for name, each in cluster.tenants().items()}.items()
+    assert {
+        each["status"]["containerStatuses"][0]["restartCount"] for each in cluster.get("pods")
+    } == {0}
+
+
+def test_the_cri_names_containers_as_containerds_own_api_does(cluster, flag):
+    socket = flag("--containerd")
+    cluster.install()
+    cluster.create(manifest("p", container(gpu=1, gpumem=GIB)))
+    cluster.wait_for("Running")
+    cluster.got("p")
+
+    async def by_cri():
+        async with cri.connect(socket) as runtime:
+            found = [await runtime.describe(each) for each in await runtime.running()]
+            [ours] = (each for each in found if each.tenant_id)
+            return ours.tenant_id, ours.name, sorted(await runtime.pids(ours))
+
+    tenant = cluster.tenants()["p/app"]
+    tenant_id, name, pids = anyio.run(by_cri)
+    assert (tenant_id, name, len(pids)) == (tenant["id"], tenant["name"], 2)
+    assert set(tenant["pids"]) <= set(pids)
+
+
+@pytest.mark.parametrize(("dialect", "ceiling"), [("hami", 60), ("tencent", 60), ("alnair", 30)])
+def test_each_example(cluster, dialect, ceiling):
+    cluster.install(dialect)
+    cluster.create(yaml.safe_load((ROOT / f"examples/{dialect}.yaml").read_text()))
+    cluster.wait_for("Running")
+    said = json.loads(eventually(lambda: cluster.kubectl("logs", f"{dialect}-example")))
+    assert (said["total_bytes"], said["refused"]) == (4 << 30, True)
+
+    def share():
+        return cluster.tenants()[f"{dialect}-example/app"]["cards"][0]
+
+    assert (share()["cores"], share()["max_cores"]) == (30, ceiling)
+    eventually(lambda: abs(share()["cores_used"] - ceiling) < 4)
+    assert (cluster.allocatable("nvidia.com/gpumem") is None) == (dialect != "hami")
+
+
+def test_an_uninstall_takes_our_resources_off_the_node(cluster):
+    cluster.install()
+    eventually(lambda: cluster.allocatable("nvidia.com/gpumem"))
+    cluster.helm("uninstall", RELEASE)
+    cluster.values = None
+    assert "gpumem" not in json.dumps(cluster.node["status"])
+    assert "vgpud.io" not in json.dumps(cluster.node["metadata"])

@@ -1,0 +1,110 @@
+"""An odd or sick card costs only itself."""
+
+import signal
+from contextlib import closing
+
+import pytest
+
+from tests.support.commands import kill_daemon, source_named, tenant_named
+from tests.support.driver import CONTEXT, GIB
+from tests.support.program import Program, eventually
+from vgpud.core.share import Change, Request
+from vgpud.core.units import Bytes
+from vgpud.errors import AdmissionError
+from vgpud.sandbox import VGPUD, Sandbox
+
+A, B, C = (f"GPU-513a7e0{n}-0000-4000-8000-00000000000{n}" for n in range(3))
+
+
+@pytest.fixture
+def node(stack):
+    variables = {"VGPUD_SIMULATOR_CARDS": "2", "VGPUD_XID_QUIET_SECONDS": "1"}
+    return stack.enter_context(Sandbox(variables))
+
+
+def problems(node):
+    return [card.problem for card in node.client.status().cards]
+
+
+def test_a_critical_xid_takes_its_card_out_until_it_answers_properly(node):
+    node.client.create(Request("old", cores=50, gpus=(A,)))
+    node.machine.set(cards_needing_reset=1)
+    for card, code in ((1, 13), (1, 31), (0, 48)):
+        node.machine.raise_xid(card, code)
+    eventually(
+        lambda: problems(node) == ["Xid 48: its memory has failed, and it needs a reset", None]
+    )
+    with pytest.raises(AdmissionError, match="Xid 48"):
+        node.client.create(Request("new", cores=5, gpus=(A,)))
+    node.client.resize(Change("old", cores=10))
+
+    node.machine.raise_xid(1, 79)
+    eventually(lambda: problems(node)[1] == "Xid 79")
+    eventually(lambda: problems(node)[1] is None)
+    assert problems(node)[0]  # it has been quiet for longer than the other
+    node.machine.set(cards_needing_reset=0)
+    eventually(lambda: problems(node) == [None, None])
+
+
+def test_a_card_that_is_lost_while_nvml_restarts_stays_listed(node):
+    node.machine.set(nvml_hung=True)
+    eventually(lambda: not source_named(node, "nvml").up)
+    node.client.create(Request("meanwhile", cores=5))
+    node.machine.set(lost_cards=2, nvml_hung=False)
+    eventually(lambda: source_named(node, "nvml").up)
+    assert [bool(each) for each in problems(node)] == [False, True]
+    node.machine.set(lost_cards=0)
+    eventually(lambda: problems(node) == [None, None])
+
+
+def test_a_card_with_no_memory_info_is_skipped_or_given_its_configured_size(node, run):
+    run("--cores", "5", "--gpu", A).opened()  # so that the next daemon keeps this machine
+    node.machine.set(cards_without_memory_info=2)
+    kill_daemon(node)
+    node.start_daemon()
+    assert [card.uuid for card in node.client.status().cards] == [A]
+    assert f'set memory under [cards."{B}"]' in source_named(node, "cards").problem
+    kill_daemon(node)
+    node.environment["VGPUD_CARDS"] = '{all = {memory = "8Gi"}}'
+    node.start_daemon()
+    assert [card.memory_total_bytes for card in node.client.status().cards] == [16 * GIB, 8 * GIB]
+    assert run("--memory", "25%", "--gpu", B).opened().fill() == 2 * GIB - CONTEXT
+
+
+def test_settings_for_each_card_and_their_reload(stack, tmp_path):
+    file = tmp_path / "config.toml"
+    general = 'simulator.cards = 3\n[cards.all]\nreserve_memory = "1Gi"\n'
+    file.write_text(f'{general}[cards."{A.upper()}"]\nexclude = true\n[cards."{B}"]\nwhole = true')
+    node = stack.enter_context(Sandbox({"VGPUD_CONFIG": str(file)}))
+    assert [each.uuid for each in node.client.create(Request("part", Bytes(GIB))).shares] == [C]
+    with pytest.raises(AdmissionError, match=r"excluded.*kept whole.*has 14 GiB"):
+        node.client.create(Request("large", Bytes(14 * GIB + 1)))
+    [whole] = node.client.create(Request("whole")).shares
+    assert (whole.uuid, whole.memory_bytes) == (B, 15 * GIB)
+    file.write_text(general)
+    node.daemon.send_signal(signal.SIGHUP)
+    eventually(lambda: not node.client.status().cards[0].excluded)
+    assert [each.uuid for each in node.client.create(Request("next")).shares] == [A]
+
+
+def test_mig_instances_are_offered_and_their_board_is_not(stack):
+    node = stack.enter_context(
+        Sandbox({"VGPUD_SIMULATOR_PROFILE": "mig", "VGPUD_SIMULATOR_CARDS": "2"})
+    )
+    cards = node.client.status().cards
+    assert [card.uuid[:3] for card in cards] == ["GPU", "MIG", "MIG", "MIG", "MIG"]
+    prefix = [*VGPUD, "run", "--name", "t", "--memory", "50%", "--gpu", cards[2].uuid, "--"]
+    program = stack.enter_context(closing(Program(node.environment, prefix)))
+    assert program.opened().fill() == 12 * GIB - CONTEXT
+    eventually(lambda: node.client.status().cards[2].memory_used_bytes == 12 * GIB)
+    assert tenant_named(node, "t").enforced
+    node.machine.raise_xid(3, 95)
+    eventually(lambda: problems(node) == [None, None, None, "Xid 95", None])
+
+
+def test_the_driver_is_found_under_its_own_root(stack, machine, tmp_path):
+    (tmp_path / "usr").mkdir()
+    (tmp_path / "usr/lib64").symlink_to(machine.libraries)
+    variables = machine.environment.assign | {"VGPUD_DRIVER_ROOT": str(tmp_path)}
+    node = stack.enter_context(Sandbox(variables, simulate=False))
+    assert [card.uuid for card in node.client.status().cards] == [A, B]

@@ -1,0 +1,234 @@
+import socket
+
+import pytest
+
+from tests.support.commands import (
+    assert_one_line,
+    fetch,
+    kill_daemon,
+    metrics,
+    source_named,
+    tenant_named,
+    vgpud,
+)
+from tests.support.driver import CONTEXT, GIB, MIB, OK
+from tests.support.pods import container, manifest
+from tests.support.program import eventually
+from vgpud.sandbox import clean_environment
+
+A, B = (f"GPU-513a7e0{n}-0000-4000-8000-00000000000{n}" for n in range(2))
+
+
+def pod(name="p", gpumem=2048, on=None, **more):
+    annotations = {"nvidia.com/use-gpuuuid": on} if on else {}
+    return manifest(name, container(gpu=1, gpumem=gpumem), annotations=annotations, **more)
+
+
+def limit_of(node, name):
+    return tenant_named(node, name).cards[0].memory_limit_bytes // MIB
+
+
+def test_an_unknown_pod_gets_no_gpu_until_it_is_known(serve, kubelet, api, enter):
+    node = serve()
+    ids, edits = kubelet.allocate("static-n", "0" * 32)
+    assert "can't tell which pod" in kubelet.before_start(ids)
+    early = enter(node, edits)
+    assert early.call("cuInit", 0) != OK
+    assert "not confirmed" in early.stderr
+
+    mirror = pod("static-n")
+    mirror["metadata"] |= {
+        "uid": "mirror-1",
+        "namespace": "ns",
+        "ownerReferences": [{"kind": "Node", "controller": True}],
+        "annotations": {"kubernetes.io/config.hash": "0" * 32},
+    }
+    api.put("pods", mirror)
+    assert kubelet.before_start(ids) is None
+    api.delete("pods", "static-n")  # the kubelet will mirror it again
+    assert enter(node, edits).opened().fill() == 2 * GIB - CONTEXT
+    series = metrics(node, namespace="ns", pod="static-n", container="app")
+    assert series["vgpud_tenant_memory_limit_bytes"] == 2 * GIB
+
+
+def test_the_younger_pod_may_be_admitted_first_and_a_watch_may_lag(serve, kubelet, api, arrive):
+    node = serve()
+    api.set(withholds_events=True)
+    older, younger = arrive(pod("older", 1024, on=A)), arrive(pod("younger", 4096, on=B))
+    for each, uuid in ((younger, B), (older, A)):
+        ids, edits = kubelet.allocate(*each)
+        assert (edits.variables["NVIDIA_VISIBLE_DEVICES"], ids[0][:40]) == (uuid, uuid)
+        assert kubelet.before_start(ids) is None
+    assert (limit_of(node, "ns/older/app"), limit_of(node, "ns/younger/app")) == (1024, 4096)
+
+
+def test_a_wrong_match_never_gives_wrong_limits(serve, kubelet, arrive):
+    """Before 1.34 a pod that the kubelet has rejected is listed like the one in admission."""
+    node = serve()
+    arrive(pod("rejected", 8192))
+    kubelet.pods["rejected"] = {}
+    ids, _ = kubelet.allocate(*arrive(pod("real", 1024)))
+    assert kubelet.before_start(ids) is None
+    assert [each.name for each in node.client.status().tenants] == ["ns/real/app"]
+    assert limit_of(node, "ns/real/app") == 1024
+
+
+@pytest.mark.parametrize("readable", [True, False])
+def test_an_init_containers_ids_pass_on_and_its_limits_do_not(serve, kubelet, arrive, readable):
+    node, kubelet.checkpoint_is_readable = serve(), readable
+    name, uid = arrive(pod(init=[container("init", gpu=1, gpumem=8192)]))
+    ids, _ = kubelet.allocate(name, uid, "init")
+    kubelet.allocate(name, uid, ids=ids)
+    assert kubelet.before_start(ids) is None
+    assert (limit_of(node, "ns/p/init"), limit_of(node, "ns/p/app")) == (8192, 2048)
+    eventually(lambda: source_named(node, "checkpoint").up == readable)
+
+
+def test_with_the_api_server_down_a_restarted_container_starts(serve, kubelet, api, arrive):
+    node = serve()
+    ids, _ = kubelet.allocate(*arrive(pod()))
+    assert kubelet.before_start(ids) is None
+    api.set(is_down=True)
+    kill_daemon(node)
+    node.start_daemon()
+    kubelet.registrations.get(timeout=30)
+    assert kubelet.before_start(ids) is None
+    eventually(lambda: fetch(node, "/readyz")[0] == 200)
+    assert (source_named(node, "api-server").up, limit_of(node, "ns/p/app")) == (False, 2048)
+
+    api.delete("pods", "p")
+    api.set(is_down=False)
+    eventually(lambda: not node.client.status().tenants)
+
+
+def test_a_watch_that_is_too_old_is_begun_again(serve, kubelet, api, arrive):
+    node = serve()
+    kubelet.before_start(kubelet.allocate(*arrive(pod()))[0])
+    api.set(withholds_events=True)
+    api.delete("pods", "p")
+    api.set(forgotten_before=len(api.history), withholds_events=False)
+    eventually(lambda: not node.client.status().tenants)
+
+
+def test_a_lost_record_is_made_again_from_the_kubelets(serve, kubelet, arrive, enter):
+    node = serve()
+    ids, edits = kubelet.allocate(*arrive(pod()))
+    kubelet.before_start(ids)
+    program = enter(node, edits).opened()
+    kill_daemon(node)
+    for path in (node.state_dir / "records").iterdir():
+        path.write_text("{")
+    node.start_daemon()
+    assert program.fill() == 2 * GIB - CONTEXT
+    found = eventually(lambda: tenant_named(node, "ns/p/app"))
+    eventually(lambda: tenant_named(node, found.name).cards[0].memory_used_bytes == 2 * GIB)
+
+
+def test_a_deleted_pods_share_is_kept_while_its_program_runs(serve, kubelet, api, arrive, enter):
+    node = serve()
+    ids, edits = kubelet.allocate(*arrive(pod(gpumem=12288, on=A)))
+    kubelet.before_start(ids)
+    program = enter(node, edits).opened()
+    api.delete("pods", "p")
+    ids, _ = kubelet.allocate(*arrive(pod(gpumem=12288, on=A)))
+    assert "has 4 GiB" in kubelet.before_start(ids)
+    assert eventually(lambda: node.client.status().waiting)[0].name == "ns/p"
+    program.kill()
+    eventually(lambda: kubelet.before_start(ids) is None)
+
+
+def test_a_pod_grows_where_that_is_allowed_and_there_is_room(serve, kubelet, api, arrive, enter):
+    node = serve(allow_raising=True)
+    name, uid = arrive(pod(on=A, init=[container("init", gpu=1, gpumem=10240)]))
+    ids, _ = kubelet.allocate(name, uid, "init")
+    program = enter(node, kubelet.allocate(name, uid, ids=ids)[1])
+    kubelet.before_start(ids)
+    api.patch("pods", "p", {"metadata": {"annotations": {"vgpud.io/memory.app": "12Gi"}}})
+    eventually(lambda: api.events("GPUResized"))
+    assert program.opened().fill() == 12 * GIB - CONTEXT
+    for size, reason in (("1Gi", "holds 12288 MiB"), ("17Gi", "has 16 GiB"), ("x", "'x'")):
+        api.patch("pods", "p", {"metadata": {"annotations": {"vgpud.io/memory.app": size}}})
+        eventually(lambda reason=reason: reason in "".join(api.events("GPUResizeRefused")))
+    assert (limit_of(node, "ns/p/app"), len(api.events("GPUResizeRefused"))) == (12288, 3)
+
+
+def test_an_opt_out_that_is_allowed_lifts_the_limit_and_says_so(serve, kubelet, arrive, enter):
+    node = serve(allow_opt_out=True)
+    free = container(gpu=1, gpumem=1024, env={"CUDA_DISABLE_CONTROL": "true"})
+    ids, edits = kubelet.allocate(*arrive(manifest("p", free)))
+    kubelet.before_start(ids)
+    program = enter(node, edits).opened()
+    assert (program.memory()[1], program.allocate(8 * GIB)) == (16 * GIB, OK)
+    assert "opted out" in tenant_named(node, "ns/p/app").problem
+
+
+@pytest.mark.parametrize("handover", ["volume-mounts", "cdi", "cdi-annotations"])
+def test_other_handovers(serve, kubelet, arrive, handover):
+    serve(handover=handover)
+    _, edits = kubelet.allocate(*arrive(pod(on=B)))
+    given = {
+        "volume-mounts": [each.target for each in edits.mounts if each.source == "/dev/null"],
+        "cdi": [each.name for each in edits.cdi_devices],
+        "cdi-annotations": [v for k, v in edits.annotations.items() if k.startswith("cdi.k8s.io/")],
+    }
+    by_mount = handover == "volume-mounts"
+    expected = f"/var/run/nvidia-container-devices/{B}" if by_mount else f"nvidia.com/gpu={B}"
+    assert {way: found for way, found in given.items() if found} == {handover: [expected]}
+    assert B not in edits.variables["NVIDIA_VISIBLE_DEVICES"]
+
+
+def test_it_registers_again_with_the_same_ids_and_follows_a_cards_health(serve, kubelet):
+    node = serve()
+    kubelet.stream.cancel()
+    kubelet.registrations.get(timeout=30)
+    kubelet.stop()
+    kubelet.start()
+    kubelet.registrations.get(timeout=30)
+    listings = kubelet.watch()
+    assert (
+        next(listings) == kubelet.devices == {f"{u}-{n}": True for u in (A, B) for n in range(10)}
+    )
+    node.machine.raise_xid(1, 79)
+    assert {each[:40] for each, healthy in next(listings).items() if healthy} == {A}
+
+
+def test_the_node_never_has_less_than_its_pods_ask_for(serve, api, arrive):
+    api.patch("nodes", "n", {"status": {"capacity": {"nvidia.com/gpumem": "65536"}}})
+    arrive(manifest("p", container(gpu=1, gpumem=40000)))
+    serve()
+
+    def offered():
+        return api.objects["nodes"]["n"]["status"].get("allocatable", {}).get("nvidia.com/gpumem")
+
+    assert eventually(offered) == "40000"
+    api.delete("pods", "p")
+    eventually(lambda: offered() == "32768")
+
+
+def test_nvidias_own_plugin_is_noticed(serve, kubelet, api, stack):
+    node = serve()
+    rival = stack.enter_context(socket.socket(socket.AF_UNIX))
+    rival.bind(str(kubelet.plugins / "nvidia-gpu.sock"))
+    rival.listen()
+    assert "nvidia-gpu.sock" in eventually(lambda: api.events("GPUPluginClash"))[0]
+    eventually(lambda: metrics(node, source="sole-plugin") == {"vgpud_source_up": 0})
+    rival.close()
+    eventually(lambda: source_named(node, "sole-plugin").up)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(None, "no cluster is named"), ("[", "can't use"), ("current-context: x", "the context x")],
+)
+def test_a_cluster_that_can_not_be_found_is_one_line(tmp_path, content, words):
+    (tmp_path / "config").write_text(content or "")
+    variables = {
+        "KUBECONFIG": str(tmp_path / "config") if content else "",
+        "VGPUD_RUNTIMES": "none",
+    }
+    variables["KUBERNETES_SERVICE_HOST"] = ""
+    flags = ("--run-dir", tmp_path, "--state-dir", tmp_path, "--listen", "127.0.0.1:0")
+    result = vgpud(
+        "serve", "--simulate", "--kubernetes", *flags, env=clean_environment() | variables
+    )
+    assert_one_line(result, 2, words)

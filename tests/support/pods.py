@@ -1,0 +1,35 @@
+"""Pods, as the API server gives them."""
+
+import uuid
+
+import msgspec
+
+from vgpud.kube.objects import Pod
+
+
+def container(name="app", env=None, sidecar=False, **limits):
+    """A limit with no domain is NVIDIA's, and `_` stands for `-`."""
+    named = {k if "/" in k else f"nvidia.com/{k.replace('_', '-')}": v for k, v in limits.items()}
+    return {
+        "name": name,
+        "resources": {"limits": {key: str(value) for key, value in named.items()}},
+        "env": [{"name": key, "value": value} for key, value in (env or {}).items()],
+    } | ({"restartPolicy": "Always"} if sidecar else {})
+
+
+def manifest(name, *containers, init=(), annotations=None, **spec):
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "annotations": annotations or {}},
+        "spec": {"containers": list(containers), "initContainers": list(init), **spec},
+    }
+
+
+def stored(pod, namespace="ns"):
+    pod["metadata"] |= {"uid": str(uuid.uuid4()), "namespace": namespace}
+    return pod
+
+
+def pod_of(*containers, name="p", namespace="ns", **more):
+    return msgspec.convert(stored(manifest(name, *containers, **more), namespace), Pod)

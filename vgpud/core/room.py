@@ -1,0 +1,99 @@
+"""What is taken of a card, and whether a share fits in what is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vgpud.core.share import Card, Request, Share
+from vgpud.core.units import Bytes, format_size
+
+# A request for a whole card settles for this much of it, if the rest is held by no tenant but by,
+# say, a display server.
+NEARLY_WHOLE = 0.9
+
+
+class Load(NamedTuple):
+    """What some shares take of one card."""
+
+    memory_bytes: int = 0
+    cores: int = 0
+    holders: int = 0
+
+    def plus(self, other: Load) -> Load:
+        return Load(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+
+Loads = Mapping[str, Load]
+"""By the card's UUID."""
+
+
+def loads_of(shares: Iterable[Share]) -> Loads:
+    return summed({share.uuid: Load(share.memory_bytes, share.cores, 1)} for share in shares)
+
+
+def summed(parts: Iterable[Loads]) -> Loads:
+    total: dict[str, Load] = {}
+    for part in parts:
+        for uuid, load in part.items():
+            total[uuid] = total[uuid].plus(load) if uuid in total else load
+    return total
+
+
+class Room(Struct, frozen=True, omit_defaults=True):
+    card: Card
+    promised: Load = Load()
+    fault: str | None = None
+    foreign_bytes: int = 0
+    """Held outside any share. The operator's reserve is there for this."""
+
+    @property
+    def memory_bytes(self) -> int:
+        withheld = max(0, self.foreign_bytes - self.card.reserved_bytes)
+        return max(0, self.card.memory_bytes - self.promised.memory_bytes - withheld)
+
+    @property
+    def cores(self) -> int:
+        return max(0, 100 - self.promised.cores)
+
+    def taking(self, loads: Loads) -> Room:
+        load = loads.get(self.card.uuid)
+        return replace(self, promised=self.promised.plus(load)) if load else self
+
+    def share_for(self, request: Request) -> Share:
+        share, whole = request.on(self.card), self.card.memory_bytes
+        wants_all = share.memory_bytes == whole and not isinstance(request.memory, Bytes)
+        if wants_all and not self.promised.holders and self.memory_bytes >= NEARLY_WHOLE * whole:
+            return replace(share, memory_bytes=self.memory_bytes)
+        return share
+
+    def bar(self, request: Request) -> str | None:
+        """Why the card would not take it however empty it were."""
+        if self.card.excluded:
+            return "is excluded in the config"
+        if self.fault is not None:
+            return f"is unhealthy ({self.fault})"
+        if self.card.kept_whole and request.on(self.card).memory_bytes < self.card.memory_bytes:
+            return "is kept whole"
+        return None
+
+    def shortfall(self, memory_bytes: int, cores: int) -> str:
+        also = f" and {cores} cores" if cores else ""
+        foreign = format_size(self.foreign_bytes)
+        return (
+            f"it needs {format_size(memory_bytes)}{also}, and {self.card.uuid} has "
+            f"{format_size(self.memory_bytes)} and {self.cores} cores free"
+        ) + (f", as processes outside any share hold {foreign}" if self.foreign_bytes else "")
+
+    def objection_to_growth(self, old: Load, new: Load) -> str | None:
+        """The room leaves `old` out. Only what grows needs room, so a crowded card can shrink."""
+        memory, cores = max(old.memory_bytes, self.memory_bytes), max(old.cores, self.cores)
+        fits = new.memory_bytes <= memory and new.cores <= cores
+        return None if fits else self.shortfall(new.memory_bytes, new.cores)
+
+
+def room_on(card: Card, shares: Iterable[Share], fault: str | None = None) -> Room:
+    return Room(card, fault=fault).taking(loads_of(shares))

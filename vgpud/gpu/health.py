@@ -1,0 +1,74 @@
+"""What the node offers of the cards that NVML shows: the operator's settings, and sickness."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from vgpud.core.share import CardSettings
+from vgpud.gpu.messages import CardSample, Sample
+
+log = logging.getLogger(__name__)
+
+ALL_CARDS = "all"
+# These tell of a fault in a program, not in the card.
+APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
+
+
+class Rules(NamedTuple):
+    cards: Mapping[str, CardSettings]
+    """By UUID in lower case, or ALL_CARDS."""
+    ignored_xids: Collection[int]
+    quiet_seconds: float
+
+
+class Health:
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.suspects: dict[str, tuple[int, int]] = {}
+        """Each card that is out for an Xid: the last code, and when it came."""
+        self._known: dict[str, CardSample] = {}
+
+    def judge(self, sample: Sample) -> Sample:
+        # A board that has fallen off the bus is still the node's. A MIG instance may be undone.
+        cards = {
+            uuid: CardSample(each.card, fault="NVML no longer shows it")
+            for uuid, each in self._known.items()
+            if not uuid.startswith("MIG")
+        }
+        skipped = list(sample.skipped)
+        for raw in sample.cards:
+            uuid, general = raw.card.uuid, self.rules.cards.get(ALL_CARDS, CardSettings())
+            card = self.rules.cards.get(uuid.lower(), general).over(general).applied_to(raw.card)
+            if card.memory_bytes:
+                cards[uuid] = replace(raw, card=card, fault=self._fault(raw, sample.began_ns))
+                continue
+            cards.pop(uuid, None)
+            cause = "all its memory is reserved"
+            if not raw.card.memory_bytes:
+                cause = f'NVML gives no size for it: set memory under [cards."{uuid}"]'
+            skipped.append(f"{uuid} is not offered: {cause}")
+        for uuid, each in cards.items():
+            was_sick = uuid in self._known and self._known[uuid].fault
+            if each.fault and not was_sick:
+                log.error("%s takes no new tenants: %s", uuid, each.fault)
+            elif was_sick and not each.fault:
+                log.info("%s is healthy again", uuid)
+        self._known = cards
+        return Sample(sample.began_ns, tuple(cards.values()), tuple(skipped))
+
+    def _fault(self, sample: CardSample, now_ns: int) -> str | None:
+        uuid = sample.card.uuid
+        for code in sample.xids:
+            if code not in self.rules.ignored_xids:
+                self.suspects[uuid] = code, now_ns
+        if uuid not in self.suspects:
+            return sample.fault
+        code, at_ns = self.suspects[uuid]
+        if sample.fault or now_ns - at_ns <= self.rules.quiet_seconds * 1e9:
+            return f"Xid {code}: {sample.fault}" if sample.fault else f"Xid {code}"
+        del self.suspects[uuid]
+        return None

@@ -1,0 +1,114 @@
+"""Requests to the API server. Every failure is an ApiError."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import aiohttp
+import anyio
+import msgspec
+
+from vgpud import __version__
+from vgpud.errors import PeerError
+from vgpud.kube.access import Access
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 10.0
+WATCH_SECONDS = 300
+JSON = "application/json"
+MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+
+
+class ApiError(PeerError):
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        """0 if the server gave no answer."""
+
+
+class Failure(msgspec.Struct):
+    message: str = ""
+    code: int = 0
+
+
+class Client:
+    def __init__(self, access: Access, session: aiohttp.ClientSession) -> None:
+        self._access = access
+        self._session = session
+
+    @asynccontextmanager
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] = {},
+        body: object = None,
+        kind: str = JSON,
+        seconds: float = PATIENCE_SECONDS,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        server, tls, token = self._access
+        try:
+            headers = {"Content-Type": kind, "User-Agent": f"vgpud/{__version__}"}
+            if token:
+                secret = token.read_text().strip() if isinstance(token, Path) else token
+                headers["Authorization"] = f"Bearer {secret}"
+            async with self._session.request(
+                method,
+                server + path,
+                params=query,
+                data=None if body is None else msgspec.json.encode(body),
+                headers=headers,
+                ssl=tls,
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=PATIENCE_SECONDS),
+            ) as response:
+                if not response.ok:
+                    raise ApiError(_reason(await response.read()), response.status)
+                yield response
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+            raise ApiError(f"{server}: {str(error) or 'no answer in time'}") from None
+
+    async def get(self, path: str, answer: type[T], query: Mapping[str, str] = {}) -> T:
+        async with self._request("GET", path, query) as response:
+            return msgspec.json.decode(await response.read(), type=answer)
+
+    async def post(self, path: str, body: object) -> None:
+        async with self._request("POST", path, body=body) as response:
+            await response.read()
+
+    async def patch(self, path: str, body: object, kind: str = MERGE_PATCH) -> None:
+        async with self._request("PATCH", path, body=body, kind=kind) as response:
+            await response.read()
+
+    async def watch(
+        self, path: str, query: Mapping[str, str], take: Callable[[bytes], None]
+    ) -> None:
+        """Passes on each event, until the server ends the watch."""
+        query = {**query, "watch": "1", "timeoutSeconds": str(WATCH_SECONDS)}
+        async with self._request("GET", path, query, seconds=WATCH_SECONDS + 30) as response:
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    take(line)
+
+
+def _reason(content: bytes) -> str:
+    try:
+        return msgspec.json.decode(content, type=Failure).message
+    except msgspec.DecodeError:
+        return content[:200].decode(errors="replace").strip()
+
+
+@asynccontextmanager
+async def connect(access: Access) -> AsyncIterator[Client]:
+    session = aiohttp.ClientSession()
+    try:
+        yield Client(access, session)
+    finally:
+        with anyio.move_on_after(1, shield=True):
+            await session.close()

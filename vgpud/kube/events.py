@@ -1,0 +1,69 @@
+"""Events on pods and nodes. They go out in the background, and are dropped if they pile up."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import anyio
+
+from vgpud.core.units import printable
+from vgpud.kube.client import ApiError, Client
+from vgpud.kube.objects import Object
+
+log = logging.getLogger(__name__)
+
+MOST_QUEUED = 256
+LONGEST_MESSAGE = 1000
+
+
+class Events:
+    def __init__(self, client: Client, host: str) -> None:
+        self._client = client
+        self._host = host
+        self._queue, self._queued = anyio.create_memory_object_stream[tuple[str, object]](
+            MOST_QUEUED
+        )
+        self._said: dict[tuple[str, str], str] = {}
+
+    def warn(self, about: Object, reason: str, message: str | None) -> None:
+        """Says it once, until it changes. None takes it back, so that it may be said again."""
+        key = about.metadata.uid, reason
+        if message is None:
+            self._said.pop(key, None)
+        elif self._said.get(key) != message:
+            self._said[key] = message
+            self.tell(about, reason, message, "Warning")
+
+    def is_warned(self, about: Object, reason: str) -> bool:
+        return (about.metadata.uid, reason) in self._said
+
+    def keep_only(self, uids: Collection[str]) -> None:
+        self._said = {key: message for key, message in self._said.items() if key[0] in uids}
+
+    def tell(self, about: Object, reason: str, message: str, kind: str = "Normal") -> None:
+        meta, now = about.metadata, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        subject = {"name": meta.name, "namespace": meta.namespace, "uid": meta.uid}
+        event = {
+            "metadata": {"generateName": f"{meta.name[:200].rstrip('.-')}-"},
+            "involvedObject": {"apiVersion": "v1", "kind": type(about).__name__, **subject},
+            "type": kind,
+            "reason": reason,
+            "message": printable(message)[:LONGEST_MESSAGE],
+            "source": {"component": "vgpud", "host": self._host},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with suppress(anyio.WouldBlock, anyio.ClosedResourceError):
+            self._queue.send_nowait((meta.namespace or "default", event))
+
+    async def run(self) -> None:
+        with self._queue, self._queued:
+            async for namespace, event in self._queued:
+                try:
+                    await self._client.post(f"/api/v1/namespaces/{namespace}/events", event)
+                except ApiError as error:
+                    log.warning("an Event was lost: %s", printable(str(error)))

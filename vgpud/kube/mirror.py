@@ -1,0 +1,124 @@
+"""A copy of some objects that a watch keeps current."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Generic, TypeVar
+
+import anyio
+import msgspec
+from msgspec import Raw, Struct
+
+from vgpud.kube.client import ApiError, Client, Failure
+from vgpud.kube.objects import Object
+
+T = TypeVar("T", bound=Object)
+
+PAGE = 500
+RETRY_SECONDS = (0.1, 0.2, 0.5, 1.0, 2.0)
+
+
+class _PageMeta(Struct):
+    version: str = msgspec.field(name="resourceVersion")
+    more: str = msgspec.field(default="", name="continue")
+
+
+class _Page(Struct):
+    metadata: _PageMeta
+    items: list[Raw]
+
+
+class _Event(Struct):
+    type: str
+    object: Raw
+
+
+class Mirror(Generic[T]):
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        kind: type[T],
+        changed: Callable[[T | None, T | None], None],
+        fields: str = "",
+    ) -> None:
+        """`changed` is given an object as it was and as it is; None where it is absent."""
+        self._client = client
+        self._path = path
+        self._decoder = msgspec.json.Decoder(kind)
+        self._changed = changed
+        self._query = {"fieldSelector": fields}
+        self._version = ""
+        self._watching = anyio.CancelScope()
+        self._listed = anyio.Event()
+        self.items: dict[str, T] = {}
+        """By UID. They stay as they were while the API server is away."""
+        self.has_listed = False
+        self.problem: str | None = "not yet asked"
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            try:
+                if not self._version:
+                    await self.list_once()
+                elif self.problem:  # a quiet watch would never tell us that the server is back
+                    await self._client.get(self._path, _Page, self._query | {"limit": "1"})
+                self.problem = None
+                with anyio.CancelScope() as self._watching:
+                    query = {"resourceVersion": self._version, "allowWatchBookmarks": "true"}
+                    await self._client.watch(self._path, self._query | query, self._take)
+                failures = 0
+            except ApiError as error:
+                if error.status in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT):
+                    self._version = ""  # it is too old for this server, or too new
+                else:
+                    self.problem = str(error)
+                failures += 1
+            if not self._watching.cancelled_caught or failures:
+                await anyio.sleep(RETRY_SECONDS[min(failures, len(RETRY_SECONDS) - 1)])
+
+    async def list_again(self) -> None:
+        """For when the watch seems to lag. It waits for as long as the server is away."""
+        self._version = ""
+        self._watching.cancel()
+        await self._listed.wait()
+
+    async def list_once(self) -> None:
+        found: dict[str, T] = {}
+        more = ""
+        while True:
+            query = self._query | {"limit": str(PAGE), "continue": more}
+            page = await self._client.get(self._path, _Page, query)
+            try:
+                found |= {each.metadata.uid: each for each in map(self._decoder.decode, page.items)}
+            except msgspec.DecodeError as error:
+                raise ApiError(f"{self._path} can't be read: {error}") from None
+            if not (more := page.metadata.more):
+                break
+        for uid in [*(self.items.keys() - found.keys()), *found]:
+            self._put(uid, found.get(uid))
+        self._version, self.has_listed = page.metadata.version, True
+        self._listed.set()
+        self._listed = anyio.Event()
+
+    def _take(self, line: bytes) -> None:
+        event = msgspec.json.decode(line, type=_Event)
+        if event.type == "ERROR":
+            failure = msgspec.json.decode(event.object, type=Failure)
+            raise ApiError(failure.message, failure.code)
+        if event.type == "BOOKMARK":
+            meta = msgspec.json.decode(event.object, type=Object).metadata
+        else:
+            item = self._decoder.decode(event.object)
+            meta = item.metadata
+            self._put(meta.uid, None if event.type == "DELETED" else item)
+        self._version = self._version and meta.resource_version
+
+    def _put(self, uid: str, item: T | None) -> None:
+        before = self.items.pop(uid, None)
+        if item:
+            self.items[uid] = item
+        if before != item:
+            self._changed(before, item)

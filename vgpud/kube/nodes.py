@@ -1,0 +1,28 @@
+"""What vgpud writes on Nodes, and taking it off again."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+
+from vgpud.kube.client import Client
+from vgpud.kube.mirror import Mirror
+from vgpud.kube.objects import Node
+
+ADDED_RESOURCES = "vgpud.io/resources"
+ANNOTATIONS = (ADDED_RESOURCES,)
+
+
+async def clean(client: Client) -> AsyncIterator[str]:
+    """Gives the name of each Node that it changes."""
+    nodes = Mirror(client, "/api/v1/nodes", Node, lambda *_: None)
+    await nodes.list_once()
+    for node in nodes.items.values():
+        if node.metadata.annotations.keys() & set(ANNOTATIONS):
+            added = node.metadata.annotations.get(ADDED_RESOURCES, "").split(",")
+            gone = dict.fromkeys(filter(None, added))
+            patch = {
+                "metadata": {"annotations": dict.fromkeys(ANNOTATIONS)},
+                "status": {"capacity": gone, "allocatable": gone},
+            }
+            await client.patch(f"/api/v1/nodes/{node.metadata.name}/status", patch)
+            yield node.metadata.name

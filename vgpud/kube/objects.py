@@ -1,0 +1,100 @@
+"""The fields that we read of Kubernetes objects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from vgpud.core.pods import Role
+
+
+class _Fields(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class Owner(_Fields, frozen=True):
+    kind: str
+    controller: bool = False
+
+
+class Meta(_Fields, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    annotations: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+
+
+class Object(_Fields, frozen=True):
+    metadata: Meta = Meta()
+
+
+class Resources(_Fields, frozen=True):
+    limits: dict[str, str | int] = {}
+    requests: dict[str, str | int] = {}
+
+
+class Variable(_Fields, frozen=True):
+    name: str
+    value: str = ""
+
+
+class Container(_Fields, frozen=True):
+    name: str
+    resources: Resources = Resources()
+    env: tuple[Variable, ...] = ()
+    restart_policy: str | None = None
+
+    def variable(self, name: str) -> str:
+        return next((each.value for each in reversed(self.env) if each.name == name), "")
+
+
+class PodSpec(_Fields, frozen=True):
+    node_name: str = ""
+    scheduler_name: str = ""
+    init_containers: tuple[Container, ...] = ()
+    containers: tuple[Container, ...] = ()
+
+
+class PodStatus(_Fields, frozen=True):
+    phase: str = "Pending"
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def kubelet_uid(self) -> str:
+        """A static pod has another in the kubelet than its mirror has in the API server."""
+        is_mirror = any(each.kind == "Node" for each in self.metadata.owner_references)
+        own = self.metadata.annotations.get("kubernetes.io/config.hash") if is_mirror else None
+        return own or self.metadata.uid
+
+    @property
+    def has_finished(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    def containers(self) -> Iterator[tuple[Role, Container]]:
+        """In the order that the kubelet admits and starts them."""
+        for each in self.spec.init_containers:
+            yield Role.SIDECAR if each.restart_policy == "Always" else Role.INIT, each
+        for each in self.spec.containers:
+            yield Role.APP, each
+
+
+class NodeStatus(_Fields, frozen=True):
+    capacity: dict[str, str | int] = {}
+    allocatable: dict[str, str | int] = {}
+
+
+class Node(Object, frozen=True):
+    status: NodeStatus = NodeStatus()

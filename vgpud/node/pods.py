@@ -1,0 +1,108 @@
+"""Admitting a pod takes two steps. The kubelet first asks for mounts, and does not say for whom.
+Only when that is known exactly are limits set, for all of the pod's containers or none."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from opentelemetry import trace
+
+from vgpud.core import pods
+from vgpud.core.pods import Ask
+from vgpud.core.share import Change, Share
+from vgpud.node.admission import Admission
+from vgpud.node.registry import Registry
+from vgpud.node.tenant import Tenant
+from vgpud.store.records import Member, PodContainer, Record
+
+tracer = trace.get_tracer("vgpud")
+
+
+class PodName(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+
+
+class Grant(NamedTuple):
+    """What the kubelet was told to give one container, and will give it at every start."""
+
+    tenant_id: str
+    cards: tuple[str, ...]
+    device_ids: tuple[str, ...]
+
+
+class PodAdmission:
+    def __init__(self, registry: Registry, admission: Admission) -> None:
+        self._registry = registry
+        self._admission = admission
+
+    def tenants(self) -> list[Tenant]:
+        return [each for each in self._registry if isinstance(each.record.holder, PodContainer)]
+
+    def is_confirmed(self, tenant_id: str) -> bool:
+        tenant = self._registry.tenants.get(tenant_id)
+        return tenant is not None and tenant.record.is_confirmed
+
+    def allocate(
+        self, cards: Sequence[str], device_ids: Sequence[str], guess: tuple[str, str] | None
+    ) -> Tenant:
+        """It promises nothing, so it is never refused for lack of room."""
+        with tracer.start_as_current_span("allocate", attributes={"vgpud.gpu_uuid": cards}) as span:
+            tenant_id = secrets.token_hex(16)
+            record = Record(
+                id=tenant_id,
+                name=f"unconfirmed-{tenant_id[:8]}",
+                admitted_at=time.time(),
+                holder=PodContainer(tuple(device_ids), guess=guess),
+                shares=tuple(Share(uuid, 0, 0, 100) for uuid in cards),
+            )
+            return self._registry.add(record, span.get_span_context())
+
+    def confirm(self, pod: PodName, asks: Sequence[Ask], grants: Mapping[str, Grant]) -> None:
+        """It also remakes a tenant whose record was lost, under the id that its mounts name."""
+        held = pods.pinned(asks, {name: grant.cards for name, grant in grants.items()})
+        planned = pods.plan(held, self._admission.rooms(without=[pod.uid]))
+        for position, ask in enumerate(asks):
+            grant = grants[ask.container]
+            if not self.is_confirmed(grant.tenant_id):
+                member = Member(*pod, ask.container, ask.role, position, ask.request, ask.opt_out)
+                self._admit(grant, member, planned[ask.container])
+
+    def _admit(self, grant: Grant, member: Member, shares: tuple[Share, ...]) -> None:
+        name = member.asked.name
+        if any(each.name == name for each in self._registry.records()):
+            name = f"{name}~{grant.tenant_id[:8]}"  # the last pod of this name is still ending
+        record = Record(
+            id=grant.tenant_id,
+            name=name,
+            admitted_at=time.time(),
+            holder=PodContainer(grant.device_ids, member),
+            shares=shares,
+        )
+        tenant = self._registry.tenants.get(grant.tenant_id)
+        parent = trace.NonRecordingSpan((tenant and tenant.admission) or trace.INVALID_SPAN_CONTEXT)
+        with tracer.start_as_current_span("admit", trace.set_span_in_context(parent)) as span:
+            if tenant:
+                self._registry.change(tenant, record)
+            else:
+                self._registry.add(record, span.get_span_context())
+            self._admission.announce("admitted", record, span)
+
+    def follow(self, tenant_id: str, ask: Ask) -> tuple[Share, ...]:
+        """Resizes a tenant if its pod now asks for something else. Gives the new shares, if so."""
+        record = self._registry.tenants[tenant_id].record
+        holder, member = record.holder, record.member
+        if not isinstance(holder, PodContainer) or not member or member.asked == ask.request:
+            return ()
+        fields = {
+            field: getattr(ask.request, field)
+            for field in Change.__struct_fields__
+            if field != "name" and getattr(ask.request, field) != getattr(member.asked, field)
+        }
+        holder = replace(holder, member=replace(member, asked=ask.request))
+        return self._admission.resize(Change(record.name, **fields), holder)

@@ -1,0 +1,140 @@
+"""Choosing cards for the container that the kubelet is admitting.
+
+The kubelet does not say which that is, but it admits one pod at a time, and its containers in
+order. So it is the pod that the kubelet lists and has not finished allocating for. A wrong match
+costs a poor card and never a wrong limit, since limits are set later, on an exact one.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import anyio
+
+from vgpud.core import pods
+from vgpud.core.placement import bar
+from vgpud.core.pods import Ask
+from vgpud.core.room import Room
+from vgpud.core.share import MOST_CARDS
+from vgpud.errors import AdmissionError, PeerError, UsageError
+from vgpud.kube.objects import Pod
+from vgpud.node.node import Node
+from vgpud.plugin import slots
+from vgpud.plugin.cluster import Cluster
+from vgpud.plugin.keeper import Keeper
+
+log = logging.getLogger(__name__)
+
+# The kubelet's main loop waits for us. Before 1.34 it lists a pod that it has just rejected, until
+# the API server has heard of that.
+PATIENCE_SECONDS = 2.0
+WATCH_LAG_SECONDS = 0.1
+
+
+class Step(NamedTuple):
+    """One container's part of a pod's plan."""
+
+    pod_uid: str
+    container: str
+    size: int
+    cards: tuple[str, ...]
+
+
+class Chooser:
+    def __init__(self, node: Node, cluster: Cluster, keeper: Keeper) -> None:
+        self._node = node
+        self._cluster = cluster
+        self._keeper = keeper
+        self._steps: list[Step] = []
+        """What is left of the plan for the pod in admission."""
+
+    async def prefer(
+        self, available: Sequence[str], required: Sequence[str], size: int
+    ) -> list[str]:
+        pod = None
+        with anyio.move_on_after(PATIENCE_SECONDS), suppress(PeerError):
+            pod = await self._pod_in_admission(size)
+        if pod is None:
+            log.info("can't tell which pod is being admitted: it gets the emptiest cards")
+            self._steps = []
+        else:
+            first = self._steps[0][:2] if self._steps else None
+            if first != (pod.kubelet_uid, self._keeper.arriving[pod.metadata.uid]):
+                self._steps = self._plan(pod)
+        cards = self._steps[0].cards if self._steps else self._emptiest(size)
+        return slots.preferred(available, required, size, cards)
+
+    def take(self, ids: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, str] | None]:
+        """The cards for an allocation, and whom they were chosen for.
+
+        The kubelet asks for no preference when an init container's ids are enough, and these need
+        not be of the planned card. So the ids only count, and the plan says which cards.
+        """
+        if self._steps and self._steps[0].size == len(ids):
+            step = self._steps.pop(0)
+            return step.cards, (step.pod_uid, step.container)
+        self._steps = []
+        return self._emptiest(len(ids)), None
+
+    async def _pod_in_admission(self, size: int) -> Pod | None:
+        listed = {f"{each.namespace}/{each.name}" for each in await self._cluster.kubelet.pods()}
+        if not self._keeper.allocations.are_exact:
+            await self._keeper.allocations.ask_kubelet()
+        has_relisted = False
+        while True:
+            self._keeper.settle()  # every earlier pod now counts
+            known, sizes = self._cluster.pods.items, self._cluster.sizes
+            candidates = [
+                known[uid]
+                for uid, container in self._keeper.arriving.items()
+                if known[uid].full_name in listed and sizes[uid][container] == size
+            ]
+            if len(candidates) == 1:
+                return candidates[0]
+            if not candidates and (has_relisted or self._cluster.pods.problem):
+                return None
+            with anyio.move_on_after(WATCH_LAG_SECONDS) as lag:
+                await self._cluster.pods_changed()
+            if lag.cancelled_caught and not candidates:
+                await self._cluster.pods.list_again()
+                has_relisted = True
+
+    def _plan(self, pod: Pod) -> list[Step]:
+        rooms, asks = self._node.admission.rooms(), dict[str, Ask]()
+        cards: dict[str, tuple[str, ...]] = {}
+        with suppress(UsageError, AdmissionError):  # the keeper will say why
+            asks = {each.container: each for each in self._cluster.wishes_of(pod).asks}
+            planned = pods.plan(list(asks.values()), rooms)
+            cards = {name: tuple(s.uuid for s in shares) for name, shares in planned.items()}
+        sizes = list(self._cluster.sizes[pod.metadata.uid].items())
+        start = [name for name, _ in sizes].index(self._keeper.arriving[pod.metadata.uid])
+        waiting: Counter[str] = Counter()
+        steps = []
+        for name, size in sizes[start:]:
+            chosen = cards.get(name) or self._emptiest(size, asks.get(name), waiting)
+            waiting.update(chosen)
+            steps.append(Step(pod.kubelet_uid, name, size, chosen))
+        return steps
+
+    def _emptiest(
+        self, size: int, ask: Ask | None = None, also_waiting: Counter[str] | None = None
+    ) -> tuple[str, ...]:
+        """For a container that is unknown, or must wait: the cards that could take it soonest."""
+        unconfirmed = (each for each in self._node.pods.tenants() if not each.record.is_confirmed)
+        waiting = Counter(share.uuid for each in unconfirmed for share in each.record.shares)
+        waiting.update(also_waiting)
+
+        def merit(room: Room) -> tuple[bool, int, int]:
+            hopeless = bool(room.fault or room.card.kept_whole)
+            if ask:
+                too_small = ask.request.on(room.card).memory_bytes > room.card.memory_bytes
+                hopeless = too_small or bool(bar(ask.request, ask.needs, room))
+            return hopeless, waiting[room.card.uuid], -room.memory_bytes
+
+        rooms = [room for room in self._node.admission.rooms() if not room.card.excluded]
+        count = min(self._cluster.dialect.cards_for(size), MOST_CARDS)
+        return tuple(room.card.uuid for room in sorted(rooms, key=merit)[:count])

@@ -1,0 +1,220 @@
+"""Keeps the tenants in step with the pods: confirms, resizes, releases, and says why not."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import anyio
+
+from vgpud.core.placement import NoRoomError
+from vgpud.core.snapshot import Waiting
+from vgpud.core.units import printable
+from vgpud.errors import AdmissionError, UsageError
+from vgpud.kube.client import ApiError
+from vgpud.kube.kubelet import Allocation
+from vgpud.kube.objects import Pod
+from vgpud.node.node import Node
+from vgpud.node.pods import Grant, PodName
+from vgpud.plugin.allocations import Allocations
+from vgpud.plugin.cluster import Cluster
+
+log = logging.getLogger(__name__)
+
+PERIOD_SECONDS = 1.0
+LEAST_REST_SECONDS = 0.1
+# For the watch to show a new pod, or for the kubelet to mirror a static one again.
+ABSENCE_SECONDS = 60.0
+CATCH_UP_SECONDS = 2.0
+EVICTION_RETRY_SECONDS = 30.0
+# These would put the pod back on this node.
+_ROOTED_OWNERS = ("DaemonSet", "Node")
+_UNKNOWN_POD = (
+    "vgpud can't tell which pod this is, so it has no limits yet: `vgpud status` on the node says "
+    "whether the API server and the kubelet's checkpoint can be read"
+)
+
+
+class _Wait(NamedTuple):
+    pod: Pod
+    reason: str
+    for_room_since: float | None
+
+
+class Keeper:
+    def __init__(self, node: Node, cluster: Cluster) -> None:
+        self._node = node
+        self._cluster = cluster
+        self._events = cluster.events
+        self.allocations = Allocations(node, cluster)
+        self._waits: dict[str, _Wait] = {}
+        self._followed: dict[str, str] = {}
+        """The version of each pod of which all has been heeded."""
+        self._absent_since: dict[str, float] = {}
+        self._evicted_at: dict[str, float] = {}
+        self.arriving: dict[str, str] = {}
+        """For each pod that the kubelet has yet to allocate for, by UID, its next container."""
+
+    async def run(self) -> None:
+        while True:
+            if not self.allocations.are_exact and self.arriving:
+                await self.allocations.ask_kubelet()
+            self.settle()
+            self._remark()
+            await self._evict()
+            await anyio.sleep(LEAST_REST_SECONDS)
+            with anyio.move_on_after(PERIOD_SECONDS):
+                await self._cluster.pods_changed()
+
+    def settle(self) -> Sequence[Allocation]:
+        found = self.allocations.now()
+        by_pod: dict[str, dict[str, Allocation]] = defaultdict(dict)
+        for each in found:
+            by_pod[each.pod_uid][each.container] = each
+        pods = self._cluster.gpu_pods()
+        if self._cluster.pods.has_listed:
+            self._release({pod.kubelet_uid for pod in pods}, found)
+        waits, self._waits, self.arriving = self._waits, {}, {}
+        for pod in pods:
+            uid, held = pod.metadata.uid, by_pod[pod.kubelet_uid]
+            if missing := [name for name in self._cluster.sizes[uid] if name not in held]:
+                if pod.status.phase == "Pending":
+                    self.arriving[uid] = missing[0]
+            elif all(each.tenant_id for each in held.values()):
+                self._serve(pod, held, waits.get(uid))
+        self._node.waiting = tuple(Waiting(w.pod.full_name, w.reason) for w in self._waits.values())
+        return found
+
+    def _serve(self, pod: Pod, held: Mapping[str, Allocation], before: _Wait | None) -> None:
+        grants = {
+            name: Grant(each.tenant_id or "", each.cards, tuple(sorted(each.device_ids)))
+            for name, each in held.items()
+        }
+        meta = pod.metadata
+        if all(self._node.pods.is_confirmed(each.tenant_id) for each in grants.values()):
+            if self._followed.get(meta.uid) != meta.resource_version:
+                self._follow(pod, grants)
+            return
+        try:
+            name = PodName(meta.namespace, meta.name, pod.kubelet_uid)
+            self._node.pods.confirm(name, self._cluster.wishes_of(pod).asks, grants)
+        except (UsageError, AdmissionError) as error:
+            since = (before and before.for_room_since) or time.monotonic()
+            lacks_room, reason = isinstance(error, NoRoomError), printable(str(error))
+            if lacks_room:
+                reason += ". It starts when there is room; or delete it, and it may land elsewhere"
+            self._waits[meta.uid] = _Wait(pod, reason, since if lacks_room else None)
+            if not before:
+                log.warning("%s waits: %s", pod.full_name, reason)
+            if not (lacks_room and self._events.is_warned(pod, "WaitingForGPU")):
+                self._events.warn(pod, "WaitingForGPU" if lacks_room else "GPURefused", reason)
+
+    def _follow(self, pod: Pod, grants: Mapping[str, Grant]) -> None:
+        refusals = []
+        try:
+            asks = self._cluster.wishes_of(pod).asks
+        except UsageError as error:
+            refusals, asks = [str(error)], ()
+        for ask in asks:
+            try:
+                if shares := self._node.pods.follow(grants[ask.container].tenant_id, ask):
+                    now = "; ".join(map(str, shares))
+                    self._events.tell(pod, "GPUResized", f"container {ask.container} has {now}")
+            except (UsageError, AdmissionError) as error:
+                refusals.append(str(error))
+        if not refusals:
+            self._followed[pod.metadata.uid] = pod.metadata.resource_version
+        self._events.warn(pod, "GPUResizeRefused", "; ".join(refusals) or None)
+
+    def _release(self, living: Collection[str], found: Sequence[Allocation]) -> None:
+        owners = {each.tenant_id: each.pod_uid for each in found}
+        finished = {e.kubelet_uid for e in self._cluster.pods.items.values() if e.has_finished}
+        before, self._absent_since, now = self._absent_since, {}, time.monotonic()
+        for tenant in self._node.pods.tenants():
+            record, member = tenant.record, tenant.record.member
+            uid = member.pod_uid if member else owners.get(record.id)
+            if uid not in living:
+                self._absent_since[record.id] = before.get(record.id, now)
+            is_static = "-" not in (uid or "")
+            sure = uid in finished or (member is not None and not is_static)
+            absent = now - self._absent_since.get(record.id, now) > ABSENCE_SECONDS
+            tenant.pod_has_ended = uid not in living and (sure or absent)
+        self._node.admission.release_ended()
+
+    def _remark(self) -> None:
+        """Events that no admission waits for."""
+        pods, own = self._cluster.pods.items, self._cluster.own_node
+        problems = defaultdict(list)
+        for tenant in self._node.pods.tenants():
+            if (member := tenant.record.member) and tenant.problem:
+                problems[member.pod_uid].append(f"container {member.container}: {tenant.problem}")
+        for pod in pods.values():
+            said = "; ".join(problems[pod.kubelet_uid]) or None
+            if not (said and self._events.is_warned(pod, "GPUNotEnforced")):
+                self._events.warn(pod, "GPUNotEnforced", said)
+        self._events.keep_only({*pods, own.metadata.uid if own else ""})
+        self._followed = {uid: each for uid, each in self._followed.items() if uid in pods}
+        self._evicted_at = {uid: each for uid, each in self._evicted_at.items() if uid in pods}
+
+    async def _evict(self) -> None:
+        patience, now = self._node.config.plugin.evict_after_seconds, time.monotonic()
+        for uid, (pod, reason, since) in list(self._waits.items()):
+            meta = pod.metadata
+            movable = any(
+                o.controller and o.kind not in _ROOTED_OWNERS for o in meta.owner_references
+            )
+            due = patience and since and now - since >= patience
+            retry = (
+                now - self._evicted_at.get(uid, -EVICTION_RETRY_SECONDS) >= EVICTION_RETRY_SECONDS
+            )
+            if movable and due and retry and pod.status.phase == "Pending":
+                self._evicted_at[uid] = now
+                await self._evict_one(pod, f"it has waited {patience} s for a GPU: {reason}")
+
+    async def _evict_one(self, pod: Pod, why: str) -> None:
+        meta = pod.metadata
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": meta.name},
+            "deleteOptions": {"preconditions": {"uid": meta.uid}},
+        }
+        path = f"/api/v1/namespaces/{meta.namespace}/pods/{meta.name}/eviction"
+        try:
+            await self._cluster.client.post(path, eviction)
+        except ApiError as error:
+            self._events.warn(pod, "GPUEvictionFailed", str(error))
+        else:
+            log.info("evicted %s: %s", pod.full_name, why)
+            self._events.warn(pod, "GPUEvicted", why)
+
+    async def before_start(self, device_ids: Sequence[str]) -> None:
+        """Raises AdmissionError unless the container with these ids has its limits."""
+        ids = frozenset(device_ids)
+        if self._obstacle(ids, self.allocations.now()) is None:
+            return
+        if not self.allocations.are_exact:
+            await self.allocations.ask_kubelet()
+        if (obstacle := self._obstacle(ids, self.settle())) is _UNKNOWN_POD:
+            with anyio.move_on_after(CATCH_UP_SECONDS):
+                await self._cluster.pods.list_again()
+            obstacle = self._obstacle(ids, self.settle())
+        if obstacle:
+            raise AdmissionError(obstacle)
+
+    def _obstacle(self, ids: frozenset[str], found: Sequence[Allocation]) -> str | None:
+        # Several have the same ids if a plain init container passed its own on.
+        matches = [each for each in found if each.device_ids == ids]
+        unready = [
+            e for e in matches if e.tenant_id and not self._node.pods.is_confirmed(e.tenant_id)
+        ]
+        # One that we have released is a finished pod's, unless there is no other.
+        present = [each for each in unready if each.tenant_id in self._node.registry.tenants]
+        if matches and not present and len(unready) < len(matches):
+            return None
+        uids = {each.pod_uid for each in unready}
+        reasons = (each.reason for each in self._waits.values() if each.pod.kubelet_uid in uids)
+        return next(reasons, _UNKNOWN_POD)
