@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import re
@@ -17,6 +18,16 @@ def progress(line: str) -> None:
 def hardware() -> str:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
+
+
+def percentile(values: Iterable[float], percent: float) -> float:
+    ordered = sorted(values)
+    return ordered[math.ceil(len(ordered) * percent / 100) - 1]
+
+
+def resident_mib(pid: int, *, peak: bool = False) -> float:
+    field = "VmHWM" if peak else "VmRSS"
+    return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.api_server import ApiServer
 from tests.support.program import Program
 from tests.support.tenants import StillTenant
 from tools import native
@@ -91,6 +92,11 @@ def run(node, stack):
     )
 
 
+@pytest.fixture
+def api(stack, tmp_path):
+    return stack.enter_context(closing(ApiServer(tmp_path / "kubeconfig")))
+
+
 @pytest.fixture(scope="session")
 def compiled(tmp_path_factory):
     """Builds a program of tests/programs/, by default linked to the simulator's libcuda."""
@@ -128,6 +134,7 @@ def pytest_addoption(parser):
         ("--compose", "Compose's program"),
         ("--kubeconfig", "a cluster of one node, in which the tests install the chart"),
         ("--image", "vgpud's image in that cluster, as NAME:TAG"),
+        ("--scheduler-image", "kube-scheduler's, if the cluster can't pull the usual one"),
         ("--restart", "a shell command that restarts the service {}"),
     ):
         parser.addoption(flag, help=meaning)

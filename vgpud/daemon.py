@@ -13,8 +13,8 @@ from contextlib import ExitStack, closing
 import anyio
 
 from vgpud import config as settings
-from vgpud import paths, systemd
-from vgpud.api import admin, public, sockets
+from vgpud import listening, paths, systemd
+from vgpud.api import admin, public
 from vgpud.config import Address, Config
 from vgpud.core.environment import Environment
 from vgpud.core.units import printable
@@ -55,10 +55,10 @@ def serve(config: Config, read_again: Callable[[], Config]) -> None:
             for directory, name in ((config.run_dir, "run"), (config.state_dir, "state")):
                 lock = make_directory(directory, 0o755) / f"{name}.lock"
                 stack.enter_context(locks.sole_daemon(lock, _BOTH_DIRECTORIES))
-            tcp = stack.enter_context(sockets.tcp(config.listen))
+            tcp = stack.enter_context(listening.tcp(config.listen))
             storage = _storage(config)
             stack.callback(storage.directories.close)
-            unix = stack.enter_context(sockets.admin(config.run_dir))
+            unix = stack.enter_context(admin.listener_in(config.run_dir))
         except OSError as error:
             raise VgpudError(
                 f"can't set up {error.filename or config.run_dir}: {error.strerror}; "
@@ -111,7 +111,7 @@ async def _run(
     senses, listen = _senses(config, storage), str(Address(*tcp.getsockname()[:2]))
     with anyio.open_signal_receiver(signal.SIGHUP) as hangups:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(_cancel_on_signal, tasks.cancel_scope)
+            tasks.start_soon(listening.cancel_on_signal, tasks.cancel_scope)
             tasks.start_soon(senses.runtimes.run)
             tasks.start_soon(senses.hami.run)
             await tasks.start(senses.monitor.run)
@@ -124,21 +124,14 @@ async def _run(
 
                     await tasks.start(serve_pods, node)
                 async with (
-                    sockets.serving(admin.application(node), unix),
-                    sockets.serving(public.application(node), tcp),
+                    listening.serving(admin.application(node), unix),
+                    listening.serving(public.application(node), tcp),
                 ):
                     kind = "simulated card(s)" if config.simulate else "card(s)"
                     ready = f"ready with {len(cards)} {kind}; metrics at http://{listen}/metrics"
                     log.info("%s", ready)
                     systemd.notify("READY=1", f"STATUS={ready}")
                     await node.run(after_tick=systemd.Watchdog().feed)
-
-
-async def _cancel_on_signal(scope: anyio.CancelScope) -> None:
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        log.info("stopping on %s", (await anext(signals)).name)
-    systemd.notify("STOPPING=1")
-    scope.cancel()
 
 
 async def _reload_on(

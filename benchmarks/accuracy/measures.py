@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from benchmarks.accuracy.stage import STEP_SECONDS, Recording
 
 SETTLED_POINTS = 5
-
-
-def percentile(values: Iterable[float], percent: float) -> float:
-    ordered = sorted(values)
-    return ordered[math.ceil(len(ordered) * percent / 100) - 1]
 
 
 def mean_error(

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks.accuracy.measures import mean_error, percentile, settling_seconds, window_errors
+from benchmarks.accuracy.measures import mean_error, settling_seconds, window_errors
 from benchmarks.accuracy.stage import LEAD_SECONDS, Player, Recording, Scene
+from benchmarks.report import percentile
 from vgpud.core.share import Change
 
 Table = list[list[str]]

@@ -51,3 +51,30 @@ resources:
 podAnnotations:
   prometheus.io/scrape: "true"
   prometheus.io/port: "9394"
+
+# Sends each pod to a card where it fits. Turned off, the stock scheduler places pods by node totals.
+scheduler:
+  enabled: true
+  name: vgpud-scheduler
+  # Pods that name these are served too. Empty it while HAMi's own scheduler runs.
+  otherNames: [hami-scheduler]
+  # How GPU pods reach it: policy, webhook, none, or auto for a policy where the cluster has that.
+  routing: auto
+  # binpack or spread, for a pod that names neither.
+  nodePolicy: binpack
+  # Also export metrics under these names: hami, hami-old.
+  metricNames: []
+  kubeImage:
+    repository: registry.k8s.io/kube-scheduler
+    tag: ""  # the cluster's version
+    pullPolicy: IfNotPresent
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists}
+    - {key: CriticalAddonsOnly, operator: Exists}
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  podAnnotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "9395"

@@ -10,6 +10,8 @@ from tests.support.commands import vgpud
 from vgpud import paths
 from vgpud.sandbox import VGPUD, clean_environment
 
+pytestmark = pytest.mark.quiet
+
 
 @pytest.fixture
 def scratch(tmp_path):

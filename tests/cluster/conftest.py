@@ -15,7 +15,8 @@ REPORT = "for d in $(seq 0 $(echo $CUDA_VISIBLE_DEVICES | tr -cd , | wc -c)); do
 
 
 class Cluster:
-    def __init__(self, kubeconfig, image, base_image):
+    def __init__(self, kubeconfig, image, base_image, scheduler_image):
+        self.scheduler_image = scheduler_image
         self.kubeconfig, self.image, self.base_image = kubeconfig, image, base_image
         self.namespace, self.values = "default", None
 
@@ -47,11 +48,17 @@ class Cluster:
             "dialect": dialect,
             "config": {"simulator": {"cards": 4}, "xid_quiet_seconds": 4, "plugin": plugin},
         }
+        values["scheduler"] = {"enabled": scheduler is not None} | (scheduler or {})
+        if self.scheduler_image:
+            repository, _, tag = self.scheduler_image.rpartition(":")
+            values["scheduler"]["kubeImage"] = {"repository": repository, "tag": tag}
         if values != self.values:
             self.values = None
             upgrade = ("upgrade", "--install", "--create-namespace", "-f-")
             self.helm(*upgrade, RELEASE, ROOT / "deploy/chart", stdin=json.dumps(values))
             self.ours("rollout", "status", f"daemonset/{RELEASE}-daemon", "--timeout=90s")
+            if scheduler is not None:
+                self.ours("rollout", "status", f"deployment/{RELEASE}-scheduler", "--timeout=90s")
             self.values = values
         lead, count = {
             "hami": ("nvidia.com/gpu", 64),
@@ -132,8 +139,13 @@ class Cluster:
 
 
 @pytest.fixture(scope="session")
-def whole_cluster(flag):
-    cluster = Cluster(flag("--kubeconfig"), flag("--image"), flag("--base-image"))
+def whole_cluster(flag, pytestconfig):
+    cluster = Cluster(
+        flag("--kubeconfig"),
+        flag("--image"),
+        flag("--base-image"),
+        pytestconfig.getoption("--scheduler-image"),
+    )
     yield cluster
     cluster.helm("uninstall", RELEASE, "--ignore-not-found")
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vgpud.core.placement import Needs, NoRoomError, Policy, place
-from vgpud.core.pods import Ask, Role, peak_of, plan
+from vgpud.core.pods import Ask, Role, peak_of, plan, refusal_of
 from vgpud.core.room import Load, Room
 from vgpud.core.share import Card, Request
 from vgpud.core.units import GIB, Bytes
@@ -47,10 +47,10 @@ def test_policies_and_links():
     ("used", "needs", "reason"),
     [
         ([13, 14], {}, "needs 4 GiB on one card; the most free is 3 GiB"),
-        ([0], {"count": 2}, "needs 2 distinct cards, and there are 1"),
-        ([0, 14], {"count": 2}, "needs 2 cards, and 1 will do"),
+        ([0], {"count": 2}, "needs 2 distinct cards; the node has 1"),
+        ([0, 14], {"count": 2}, "needs 2 cards; 1 is short of memory"),
         ([14, 14, 14, 0, 0], {"count": 2, "one_numa_node": True}, "on one NUMA node"),
-        ([1], {"slots": 1}, "has 1 containers"),
+        ([1], {"slots": 1}, "at the most containers"),
         ([0], {"types": ("t4",)}, "ruled out"),
     ],
 )
@@ -87,7 +87,9 @@ def test_at_no_moment_of_any_pods_life_is_a_card_overfull(pods):
         try:
             planned = plan(asks, left)
         except NoRoomError:
+            assert refusal_of(asks, left)
             continue
+        assert refusal_of(asks, left) is None
         left = [room.taking(peak_of(asks, planned)) for room in left]
         for uuid in worst:
             now = most = 0

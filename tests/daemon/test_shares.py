@@ -9,6 +9,8 @@ from benchmarks.accuracy.studies import REQUESTS, STEADY
 from tests.support.driver import MS, OK, OUT
 from vgpud.core.share import Change
 
+pytestmark = pytest.mark.quiet
+
 
 def test_a_lender_gets_its_share_back_and_a_resize_takes_hold():
     players = (STEADY.player(20, "--max-cores 100"), replace(STEADY.player(30), begins=1))

@@ -12,6 +12,8 @@ from tests.support.driver import CONTEXT, GIB, MIB, MS, OK, OUT_OF_MEMORY
 from tests.support.program import eventually
 from vgpud import paths
 
+pytestmark = pytest.mark.quiet
+
 
 def card_of(node, name):
     return tenant_named(node, name).cards[0]

@@ -11,7 +11,6 @@ from pathlib import Path
 import grpc
 import pytest
 
-from tests.support.api_server import ApiServer
 from tests.support.commands import source_named
 from tests.support.pods import stored
 from tests.support.program import Program, eventually
@@ -118,19 +117,14 @@ class Kubelet:
 
 
 @pytest.fixture
-def api(stack, tmp_path):
-    server = stack.enter_context(closing(ApiServer(tmp_path / "kubeconfig")))
-    server.put("nodes", {"metadata": {"name": "n", "uid": "node"}})
-    return server
-
-
-@pytest.fixture
 def kubelet(stack):
     return Kubelet(Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
 
 
 @pytest.fixture
 def serve(stack, api, kubelet):
+    api.put("nodes", {"metadata": {"name": "n", "uid": "node"}})
+
     def start(**plugin):
         variables = {f"VGPUD_PLUGIN_{key.upper()}": str(value) for key, value in plugin.items()}
         variables |= {

@@ -1,3 +1,4 @@
+import json
 import socket
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.commands import (
 from tests.support.driver import CONTEXT, GIB, MIB, OK
 from tests.support.pods import container, manifest
 from tests.support.program import eventually
+from vgpud.kube import offers
 from vgpud.sandbox import clean_environment
 
 A, B = (f"GPU-513a7e0{n}-0000-4000-8000-00000000000{n}" for n in range(2))
@@ -190,6 +192,28 @@ def test_it_registers_again_with_the_same_ids_and_follows_a_cards_health(serve, 
     )
     node.machine.raise_xid(1, 79)
     assert {each[:40] for each, healthy in next(listings).items() if healthy} == {A}
+
+
+def test_the_schedulers_choice_is_heeded_if_it_fits_and_the_node_says_what_it_gave(
+    serve, kubelet, api, arrive
+):
+    serve()
+    for name, chosen, given in (("a", B, B), ("b", B, A), ("c", "junk", A)):
+        manifest = pod(name, 10240 if name != "c" else 1024)
+        manifest["metadata"]["annotations"]["vgpud.io/cards"] = json.dumps({"app": [chosen]})
+        ids, edits = kubelet.allocate(*arrive(manifest))
+        assert (edits.variables["NVIDIA_VISIBLE_DEVICES"], kubelet.before_start(ids)) == (
+            given,
+            None,
+        )
+
+    def told():
+        text = api.objects["nodes"]["n"]["metadata"].get("annotations", {}).get(offers.OFFER)
+        return offers.decode(text).pods if text else {}
+
+    eventually(lambda: len(told()) == 3)
+    [held] = told()[api.objects["pods"]["b"]["metadata"]["uid"]]
+    assert held.loads == {A: (10 * GIB, 0, 1)}
 
 
 def test_the_node_never_has_less_than_its_pods_ask_for(serve, api, arrive):

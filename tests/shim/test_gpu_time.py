@@ -13,6 +13,8 @@ from tests.support.program import eventually
 from vgpud import paths
 from vgpud.store import layout
 
+pytestmark = pytest.mark.quiet
+
 
 def assert_charged_as_run(holder, machine):
     ran = machine.truth().cards[0].busy_ns

@@ -10,6 +10,8 @@ import pytest
 from tests.support.driver import CONTEXT, GIB, MIB, MS, OUT
 from tests.support.program import eventually
 
+pytestmark = pytest.mark.quiet
+
 NO_PERMISSION, NOT_FOUND, INSUFFICIENT_SIZE = 4, 6, 7
 HELD = 512 * MIB + CONTEXT
 

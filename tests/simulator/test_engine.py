@@ -20,6 +20,8 @@ from tests.support.driver import (
     in_thread,
 )
 
+pytestmark = pytest.mark.quiet
+
 
 def timed_kernel(gpu, ns):
     first, last = gpu.must("cuEventCreate", OUT, 0), gpu.must("cuEventCreate", OUT, 0)

@@ -1,7 +1,11 @@
+import pytest
+
 """NVIDIA's own pynvml and cuda-bindings, which share no declaration with us."""
 
 from tests.support.driver import CONTEXT, GIB, MIB, MS
 from tests.support.program import eventually
+
+pytestmark = pytest.mark.quiet
 
 
 def use_cuda_bindings(_):

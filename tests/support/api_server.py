@@ -27,6 +27,8 @@ class ApiServer(http.server.ThreadingHTTPServer):
         self.history, self.posts = [], []
         self.changed = threading.Condition()
         self.forgotten_before, self.is_down, self.withholds_events = 0, False, False
+        self.binding_status = 200
+        """With 500 the Binding is made all the same."""
         self.kubeconfig = kubeconfig
         config = {
             "current-context": "c",
@@ -113,5 +115,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self._answer({})
 
     def do_POST(self):
-        self.server.posts.append((self.path, self._body()))
-        self._answer({})
+        api, body = self.server, self._body()
+        api.posts.append((self.path, body))
+        if body.get("kind") == "Binding" and api.binding_status in (200, 500):
+            name, node = body["metadata"]["name"], body["target"]["name"]
+            api.patch("pods", name, {"metadata": body["metadata"], "spec": {"nodeName": node}})
+        self._answer({"message": "as told"}, api.binding_status)

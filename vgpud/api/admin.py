@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
+from pathlib import Path
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from vgpud import procfs
+from vgpud import listening, paths, procfs
 from vgpud.api import wire
 from vgpud.core.share import Change, Request
 from vgpud.errors import AdmissionError, UsageError
+from vgpud.listening import json_answer
 from vgpud.node.node import Node
-
-
-def _json(body: object, status: int = HTTPStatus.OK) -> web.Response:
-    return web.Response(
-        body=msgspec.json.encode(body), status=status, content_type="application/json"
-    )
 
 
 def _caller_pid(request: web.Request) -> int:
@@ -34,43 +33,43 @@ async def _refusals(request: web.Request, handler: Handler) -> web.StreamRespons
     try:
         return await handler(request)
     except (msgspec.DecodeError, UnicodeError, RecursionError, UsageError) as error:
-        return _json(wire.Refusal(str(error)), HTTPStatus.BAD_REQUEST)
+        return json_answer(wire.Refusal(str(error)), HTTPStatus.BAD_REQUEST)
     except AdmissionError as error:
-        return _json(wire.Refusal(str(error)), HTTPStatus.CONFLICT)
+        return json_answer(wire.Refusal(str(error)), HTTPStatus.CONFLICT)
 
 
 def application(node: Node) -> web.Application:
     async def status(_: web.Request) -> web.Response:
-        return _json(node.snapshot)
+        return json_answer(node.snapshot)
 
     async def run(request: web.Request) -> web.Response:
         asked = msgspec.json.decode(await request.read(), type=Request)
         tenant = node.admission.run(asked, _caller_pid(request))
         record = tenant.record
         lease = str(tenant.directory.lease)
-        return _json(
+        return json_answer(
             wire.Grant(record.id, record.shares, node.registry.environment_of(tenant), lease)
         )
 
     async def resize(request: web.Request) -> web.Response:
         change = msgspec.json.decode(await request.read(), type=Change)
-        return _json(wire.Resized(node.admission.resize(change)))
+        return json_answer(wire.Resized(node.admission.resize(change)))
 
     async def create(request: web.Request) -> web.Response:
         tenant = node.admission.create(msgspec.json.decode(await request.read(), type=Request))
-        return _json(wire.Created(tenant.record.shares, node.config.simulate))
+        return json_answer(wire.Created(tenant.record.shares, node.config.simulate))
 
     async def kit(request: web.Request) -> web.Response:
         name = msgspec.json.decode(await request.read(), type=wire.Name).name
         try:
-            return _json(node.registry.kit_of(node.registry.lasting(name).record))
+            return json_answer(node.registry.kit_of(node.registry.lasting(name).record))
         except OSError as error:
             raise AdmissionError(f"{name}: can't install the shim: {error}") from None
 
     async def remove(request: web.Request) -> web.Response:
         asked = msgspec.json.decode(await request.read(), type=wire.Name)
         node.admission.remove(asked.name)
-        return _json(asked)
+        return json_answer(asked)
 
     app = web.Application(client_max_size=wire.LARGEST_REQUEST_BYTES, middlewares=[_refusals])
     app.add_routes(
@@ -84,3 +83,19 @@ def application(node: Node) -> web.Application:
         ]
     )
     return app
+
+
+@contextmanager
+def listener_in(run_dir: Path) -> Iterator[socket.socket]:
+    """The caller must be the directory's only daemon."""
+    path = run_dir / paths.SOCKET_NAME
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        with paths.socket_address(run_dir) as address:
+            listener.bind(address)
+        try:
+            path.chmod(0o660)  # before it listens, so nobody gets in under a wider mode
+            listener.listen(listening.BACKLOG)
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import Metric
 
 from vgpud.core.snapshot import CardStatus, Snapshot, TenantCardStatus, TenantStatus
-
-T = TypeVar("T")
-Series = tuple[str, str, Callable[[T], float | None]]
-"""A name after "vgpud_", its help, and its value if known. A name in _total is a counter."""
+from vgpud.telemetry.series import Series, families
 
 
 def _ratio(percent: float | None) -> float | None:
@@ -74,76 +68,55 @@ def _labels(tenant: TenantStatus) -> tuple[str, ...]:
     return tenant.name, tenant.namespace or "", tenant.pod or "", tenant.container or ""
 
 
-def _families(
-    series: Iterable[Series[T]], labels: Sequence[str], rows: Sequence[tuple[Sequence[str], T]]
-) -> Iterator[Metric]:
-    for name, meaning, read in series:
-        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"vgpud_{name}", meaning, labels=labels)
-        for values, row in rows:
-            if (value := read(row)) is not None:
-                family.add_metric(values, value)
-        yield family
-
-
-class _SnapshotCollector(Collector):
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-
-    def collect(self) -> Iterator[Metric]:
-        now = self._snapshot
-        ours = [each for each in now.tenants if each.kind != "hami"]
-        on_hami = [each for each in now.tenants if each.kind == "hami"]
-        shares = [((*_labels(t), card.uuid), t, card) for t in ours for card in t.cards]
-        yield from _families(
-            [("info", "Always 1.", lambda _: 1)],
-            ("version", "simulated"),
-            [((now.version, str(now.simulated).lower()), now)],
-        )
-        yield from _families(
-            [("tick_seconds", "How long the last tick took.", lambda s: s.tick_seconds)],
-            (),
-            [((), now)],
-        )
-        yield from _families(
-            [("source_up", "1 if this source of facts answers.", lambda s: s.up)],
-            ("source",),
-            [((source.name,), source) for source in now.sources],
-        )
-        yield from _families(CARD_SERIES, ("gpu_uuid",), [((c.uuid,), c) for c in now.cards])
-        yield from _families(
-            [("tenant_enforced", "0 if its limits are known not to hold.", lambda t: t.enforced)],
-            (*TENANT_LABELS, "gpu_uuid"),
-            [(labels, tenant) for labels, tenant, _ in shares],
-        )
-        yield from _families(
-            SHARE_SERIES,
-            (*TENANT_LABELS, "gpu_uuid"),
-            [(labels, card) for labels, _, card in shares],
-        )
-        yield from _families(TENANT_SERIES, TENANT_LABELS, [(_labels(t), t) for t in ours])
-        yield from _families(
-            [
-                (
-                    "pods_waiting",
-                    "Pods on the node that have no share yet.",
-                    lambda s: len(s.waiting),
-                )
-            ],
-            (),
-            [((), now)],
-        )
-        yield from _families(
-            [("hami_cache_readable", "0 if its figures can't be read.", lambda t: not t.problem)],
-            ("tenant",),
-            [((t.name,), t) for t in on_hami],
-        )
-        yield from _families(
-            HAMI_SERIES,
-            ("tenant", "gpu_uuid"),
-            [((t.name, card.uuid), card) for t in on_hami for card in t.cards],
-        )
-
-
-def render(snapshot: Snapshot) -> bytes:
-    return generate_latest(_SnapshotCollector(snapshot))
+def collect(now: Snapshot) -> Iterator[Metric]:
+    ours = [each for each in now.tenants if each.kind != "hami"]
+    on_hami = [each for each in now.tenants if each.kind == "hami"]
+    shares = [((*_labels(t), card.uuid), t, card) for t in ours for card in t.cards]
+    yield from families(
+        [("info", "Always 1.", lambda _: 1)],
+        ("version", "simulated"),
+        [((now.version, str(now.simulated).lower()), now)],
+    )
+    yield from families(
+        [("tick_seconds", "How long the last tick took.", lambda s: s.tick_seconds)],
+        (),
+        [((), now)],
+    )
+    yield from families(
+        [("source_up", "1 if this source of facts answers.", lambda s: s.up)],
+        ("source",),
+        [((source.name,), source) for source in now.sources],
+    )
+    yield from families(CARD_SERIES, ("gpu_uuid",), [((c.uuid,), c) for c in now.cards])
+    yield from families(
+        [("tenant_enforced", "0 if its limits are known not to hold.", lambda t: t.enforced)],
+        (*TENANT_LABELS, "gpu_uuid"),
+        [(labels, tenant) for labels, tenant, _ in shares],
+    )
+    yield from families(
+        SHARE_SERIES,
+        (*TENANT_LABELS, "gpu_uuid"),
+        [(labels, card) for labels, _, card in shares],
+    )
+    yield from families(TENANT_SERIES, TENANT_LABELS, [(_labels(t), t) for t in ours])
+    yield from families(
+        [
+            (
+                "pods_waiting",
+                "Pods on the node that have no share yet.",
+                lambda s: len(s.waiting),
+            )
+        ],
+        (),
+        [((), now)],
+    )
+    yield from families(
+        [("hami_cache_readable", "0 if its figures can't be read.", lambda t: not t.problem)],
+        ("tenant",),
+        [((t.name,), t) for t in on_hami],
+    )
+    yield from families(
+        HAMI_SERIES,
+        ("tenant", "gpu_uuid"),
+        [((t.name, card.uuid), card) for t in on_hami for card in t.cards],
+    )

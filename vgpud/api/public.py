@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import time
-from http import HTTPStatus
 
 from aiohttp import web
 
 from vgpud.api import metrics
+from vgpud.listening import verdict
 from vgpud.node.node import Node
+from vgpud.telemetry.series import CONTENT_TYPE, exposition
 
 STALLED_SECONDS = 5.0
 # Without the others, tenants are still admitted and limited.
 NEEDED_SOURCES = ("nvml", "kubelet")
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-
-def _verdict(problem: str | None) -> web.Response:
-    status = HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
-    return web.Response(text=f"{problem or 'ok'}\n", status=status)
 
 
 def application(node: Node) -> web.Application:
@@ -28,17 +23,17 @@ def application(node: Node) -> web.Application:
 
     async def scrape(_: web.Request) -> web.Response:
         return web.Response(
-            body=metrics.render(node.snapshot), headers={"Content-Type": _METRICS_TYPE}
+            body=exposition(metrics.collect(node.snapshot)), headers={"Content-Type": CONTENT_TYPE}
         )
 
     async def health(_: web.Request) -> web.Response:
-        return _verdict(stalled())
+        return verdict(stalled())
 
     async def readiness(_: web.Request) -> web.Response:
         needed = (each for each in node.snapshot.sources if each.name in NEEDED_SOURCES)
         down = (f"{each.name}: {each.problem}" for each in needed if not each.up)
         no_card = None if any(card.healthy for card in node.snapshot.cards) else "no healthy card"
-        return _verdict(stalled() or next(down, no_card))
+        return verdict(stalled() or next(down, no_card))
 
     app = web.Application()
     app.add_routes(

@@ -23,6 +23,7 @@ COMMANDS = (
     "set",
     "check-config",
     "shim-path",
+    "scheduler",
     "clean-nodes",
 )
 INTERRUPTED = 130

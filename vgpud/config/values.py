@@ -64,7 +64,7 @@ def _switch(value: object) -> bool:
     return word in ("true", "yes", "on", "1")
 
 
-def _address(value: object) -> Address:
+def parse_address(value: object) -> Address:
     match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]*)):(\d{1,5})", text(value), re.ASCII)
     if not match or int(match[3]) > 65535:
         raise ValueError
@@ -140,7 +140,7 @@ def directory(example: str) -> Key:
 
 
 SWITCH = Key("true or false", _switch)
-ADDRESS = Key("HOST:PORT, such as 127.0.0.1:9394", _address)
+ADDRESS = Key("HOST:PORT, such as 127.0.0.1:9394", parse_address)
 RUNTIMES = Key(
     f"auto, none, or a list of KIND:/socket, where KIND is {', '.join(KINDS)}", _runtimes
 )

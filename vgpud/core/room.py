@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -31,11 +32,11 @@ Loads = Mapping[str, Load]
 """By the card's UUID."""
 
 
-def loads_of(shares: Iterable[Share]) -> Loads:
+def loads_of(shares: Iterable[Share]) -> dict[str, Load]:
     return summed({share.uuid: Load(share.memory_bytes, share.cores, 1)} for share in shares)
 
 
-def summed(parts: Iterable[Loads]) -> Loads:
+def summed(parts: Iterable[Loads]) -> dict[str, Load]:
     total: dict[str, Load] = {}
     for part in parts:
         for uuid, load in part.items():
@@ -43,19 +44,19 @@ def summed(parts: Iterable[Loads]) -> Loads:
     return total
 
 
-class Room(Struct, frozen=True, omit_defaults=True):
+class Room(Struct, frozen=True, omit_defaults=True, dict=True):
     card: Card
     promised: Load = Load()
     fault: str | None = None
     foreign_bytes: int = 0
     """Held outside any share. The operator's reserve is there for this."""
 
-    @property
+    @cached_property
     def memory_bytes(self) -> int:
         withheld = max(0, self.foreign_bytes - self.card.reserved_bytes)
         return max(0, self.card.memory_bytes - self.promised.memory_bytes - withheld)
 
-    @property
+    @cached_property
     def cores(self) -> int:
         return max(0, 100 - self.promised.cores)
 
@@ -63,22 +64,15 @@ class Room(Struct, frozen=True, omit_defaults=True):
         load = loads.get(self.card.uuid)
         return replace(self, promised=self.promised.plus(load)) if load else self
 
-    def share_for(self, request: Request) -> Share:
-        share, whole = request.on(self.card), self.card.memory_bytes
-        wants_all = share.memory_bytes == whole and not isinstance(request.memory, Bytes)
-        if wants_all and not self.promised.holders and self.memory_bytes >= NEARLY_WHOLE * whole:
-            return replace(share, memory_bytes=self.memory_bytes)
-        return share
+    def memory_for(self, request: Request) -> int:
+        wanted = request.memory_on(self.card)
+        if wanted != self.card.memory_bytes or isinstance(request.memory, Bytes):
+            return wanted
+        nearly = not self.promised.holders and self.memory_bytes >= NEARLY_WHOLE * wanted
+        return self.memory_bytes if nearly else wanted
 
-    def bar(self, request: Request) -> str | None:
-        """Why the card would not take it however empty it were."""
-        if self.card.excluded:
-            return "is excluded in the config"
-        if self.fault is not None:
-            return f"is unhealthy ({self.fault})"
-        if self.card.kept_whole and request.on(self.card).memory_bytes < self.card.memory_bytes:
-            return "is kept whole"
-        return None
+    def share_for(self, request: Request) -> Share:
+        return replace(request.on(self.card), memory_bytes=self.memory_for(request))
 
     def shortfall(self, memory_bytes: int, cores: int) -> str:
         also = f" and {cores} cores" if cores else ""

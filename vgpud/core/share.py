@@ -158,11 +158,13 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
         if isinstance(self.memory, PartOfCard) and not 0 < self.memory.percent <= 100:
             raise UsageError(f"memory {self.memory.percent:g}% is not a part of a card")
 
+    def memory_on(self, card: Card) -> int:
+        return size_in_bytes(self.memory or PartOfCard(self.cores or 100), card.memory_bytes)
+
     def on(self, card: Card) -> Share:
-        memory = self.memory or PartOfCard(self.cores or 100)
         return Share(
             uuid=card.uuid,
-            memory_bytes=size_in_bytes(memory, card.memory_bytes),
+            memory_bytes=self.memory_on(card),
             cores=self.cores,
             max_cores=self.max_cores or self.cores or 100,
             weight=self.weight,

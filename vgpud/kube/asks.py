@@ -23,7 +23,7 @@ T = TypeVar("T")
 PREFIX = "vgpud.io/"
 SETTINGS = ("memory", "cores", "max-cores", "weight", "priority")
 CHOSEN_CARDS = "vgpud.io/cards"
-"""The scheduler's choice, on a pod."""
+"""On a pod, the scheduler's choice for each container. In an allocation, the container's cards."""
 
 
 class Rules(Struct, frozen=True):

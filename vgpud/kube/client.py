@@ -21,7 +21,6 @@ PATIENCE_SECONDS = 10.0
 WATCH_SECONDS = 300
 JSON = "application/json"
 MERGE_PATCH = "application/merge-patch+json"
-STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 
 class ApiError(PeerError):
@@ -80,8 +79,8 @@ class Client:
         async with self._request("POST", path, body=body) as response:
             await response.read()
 
-    async def patch(self, path: str, body: object, kind: str = MERGE_PATCH) -> None:
-        async with self._request("PATCH", path, body=body, kind=kind) as response:
+    async def patch(self, path: str, body: object) -> None:
+        async with self._request("PATCH", path, body=body, kind=MERGE_PATCH) as response:
             await response.read()
 
     async def watch(

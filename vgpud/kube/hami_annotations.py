@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from vgpud.core.placement import Needs, Policy, Weights
+from vgpud.core.needs import Needs, Policy, Weights
 from vgpud.core.units import quoted
 from vgpud.errors import UsageError
 

@@ -42,8 +42,11 @@ class Mirror(Generic[T]):
         kind: type[T],
         changed: Callable[[T | None, T | None], None],
         fields: str = "",
+        trim: Callable[[T], T | None] = lambda item: item,
     ) -> None:
-        """`changed` is given an object as it was and as it is; None where it is absent."""
+        """`changed` is given an object as it was and as it is; None where it is absent. Only what
+        `trim` leaves of an object is kept."""
+        self._trim = trim
         self._client = client
         self._path = path
         self._decoder = msgspec.json.Decoder(kind)
@@ -92,7 +95,8 @@ class Mirror(Generic[T]):
             query = self._query | {"limit": str(PAGE), "continue": more}
             page = await self._client.get(self._path, _Page, query)
             try:
-                found |= {each.metadata.uid: each for each in map(self._decoder.decode, page.items)}
+                kept = filter(None, map(self._trim, map(self._decoder.decode, page.items)))
+                found |= {each.metadata.uid: each for each in kept}
             except msgspec.DecodeError as error:
                 raise ApiError(f"{self._path} can't be read: {error}") from None
             if not (more := page.metadata.more):
@@ -113,7 +117,7 @@ class Mirror(Generic[T]):
         else:
             item = self._decoder.decode(event.object)
             meta = item.metadata
-            self._put(meta.uid, None if event.type == "DELETED" else item)
+            self._put(meta.uid, None if event.type == "DELETED" else self._trim(item))
         self._version = self._version and meta.resource_version
 
     def _put(self, uid: str, item: T | None) -> None:

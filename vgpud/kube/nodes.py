@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator
 from vgpud.kube.client import Client
 from vgpud.kube.mirror import Mirror
 from vgpud.kube.objects import Node
+from vgpud.kube.offers import OFFER
 
 ADDED_RESOURCES = "vgpud.io/resources"
-ANNOTATIONS = (ADDED_RESOURCES,)
+ANNOTATIONS = (ADDED_RESOURCES, OFFER)
 
 
 async def clean(client: Client) -> AsyncIterator[str]:

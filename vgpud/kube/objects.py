@@ -98,3 +98,11 @@ class NodeStatus(_Fields, frozen=True):
 
 class Node(Object, frozen=True):
     status: NodeStatus = NodeStatus()
+
+
+class QuotaSpec(_Fields, frozen=True):
+    hard: dict[str, str | int] = {}
+
+
+class ResourceQuota(Object, frozen=True):
+    spec: QuotaSpec = QuotaSpec()

@@ -18,7 +18,7 @@ from opentelemetry import trace
 from vgpud import procfs
 from vgpud.config import Config
 from vgpud.core.containers import check_device_name
-from vgpud.core.placement import Needs, NoRoomError, Policy, place
+from vgpud.core.placement import Needs, Policy, place
 from vgpud.core.room import Load, Room, summed
 from vgpud.core.share import Change, Request, Share
 from vgpud.core.units import MIB, format_size
@@ -150,7 +150,7 @@ class Admission:
         for share in shares:
             uuid = share.uuid
             if reason := rooms[uuid].objection_to_growth(old[uuid], new[uuid]):
-                raise NoRoomError(change.name, reason)
+                raise AdmissionError(f"{change.name} does not fit: {reason}")
         return shares
 
     def remove(self, name: str) -> None:

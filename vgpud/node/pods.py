@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,10 +13,10 @@ from msgspec.structs import replace
 from opentelemetry import trace
 
 from vgpud.core import pods
-from vgpud.core.pods import Ask
+from vgpud.core.pods import Ask, Held
 from vgpud.core.share import Change, Share
 from vgpud.node.admission import Admission
-from vgpud.node.registry import Registry
+from vgpud.node.registry import Registry, held_in
 from vgpud.node.tenant import Tenant
 from vgpud.store.records import Member, PodContainer, Record
 
@@ -43,6 +44,14 @@ class PodAdmission:
 
     def tenants(self) -> list[Tenant]:
         return [each for each in self._registry if isinstance(each.record.holder, PodContainer)]
+
+    def holdings(self) -> dict[str, tuple[Held, ...]]:
+        """By the pod's UID."""
+        groups = defaultdict(list)
+        for record in self._registry.records():
+            if record.member:
+                groups[record.member.pod_uid].append(record)
+        return {uid: held_in(records) for uid, records in groups.items()}
 
     def is_confirmed(self, tenant_id: str) -> bool:
         tenant = self._registry.tenants.get(tenant_id)

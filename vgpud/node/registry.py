@@ -15,9 +15,9 @@ from opentelemetry.trace import SpanContext
 from vgpud import procfs
 from vgpud.core.containers import Kit, Mount, tenant_mounts
 from vgpud.core.environment import Environment
-from vgpud.core.pods import Role, peak
+from vgpud.core.pods import Held, Role, peak
 from vgpud.core.processes import DIRECTORY_VARIABLE
-from vgpud.core.room import Loads
+from vgpud.core.room import Loads, loads_of
 from vgpud.core.snapshot import SourceStatus
 from vgpud.core.units import quoted
 from vgpud.errors import AdmissionError
@@ -206,9 +206,17 @@ def group_of(record: Record) -> str:
     return record.member.pod_uid if record.member else record.id
 
 
+def held_in(records: Iterable[Record]) -> tuple[Held, ...]:
+    """Of one pod, or of one other tenant."""
+    return tuple(
+        Held(one.container if one else "", one.role if one else Role.APP, loads_of(each.shares))
+        for each in sorted(records, key=lambda each: each.member.position if each.member else 0)
+        for one in [each.member]
+    )
+
+
 def loads_of_group(records: Iterable[Record]) -> Loads:
-    ordered = sorted(records, key=lambda each: each.member.position if each.member else 0)
-    return peak((each.member.role if each.member else Role.APP, each.shares) for each in ordered)
+    return peak(held_in(records))
 
 
 def _visible(record: Record) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Keeps on the Node the resources that are no device plugins, and notices a rival plugin."""
+"""Keeps on the Node our offer and the resources that are no device plugins, and notices a rival."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from vgpud.kube import objects
+from vgpud.kube import objects, offers
 from vgpud.kube.client import ApiError
 from vgpud.kube.nodes import ADDED_RESOURCES
 from vgpud.kube.quantities import amount_in, counted_for
@@ -16,6 +16,8 @@ from vgpud.plugin.registration import is_listening
 from vgpud.plugin.slots import Slots
 
 PERIOD_SECONDS = 0.25
+# Every watcher of Nodes hears of each change.
+OFFER_SECONDS = 1.0
 RETRY_SECONDS = 2.0
 # The kubelet writes its count of devices to the Node every 10 s.
 CLASH_SECONDS = 30.0
@@ -31,6 +33,7 @@ class Advertiser:
         self._cluster = cluster
         self._slots = slots
         self._agreed_at = anyio.current_time()
+        self._offered_at = 0.0
 
     async def run(self) -> None:
         while True:
@@ -82,6 +85,11 @@ class Advertiser:
             allocatable = patch.setdefault("status", {}).setdefault("allocatable", {})
             allocatable[lead] = str(self._slots.takers)
         notes = {ADDED_RESOURCES: ",".join(sorted(n for n, amount in wanted.items() if amount))}
+        if anyio.current_time() - self._offered_at >= OFFER_SECONDS:
+            self._offered_at = anyio.current_time()
+            held = self._node.pods.holdings()
+            rooms = self._node.admission.rooms(without=held)
+            notes[offers.OFFER] = offers.encode(self._cluster.rules, rooms, held)
         if stale := {k: v for k, v in notes.items() if own.metadata.annotations.get(k) != v}:
             patch["metadata"] = {"annotations": stale}
         return patch

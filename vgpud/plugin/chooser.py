@@ -16,12 +16,13 @@ from typing import NamedTuple
 import anyio
 
 from vgpud.core import pods
-from vgpud.core.placement import bar
+from vgpud.core.needs import BARS, objection
 from vgpud.core.pods import Ask
 from vgpud.core.room import Room
 from vgpud.core.share import MOST_CARDS
 from vgpud.errors import AdmissionError, PeerError, UsageError
 from vgpud.kube.objects import Pod
+from vgpud.kube.offers import chosen_cards
 from vgpud.node.node import Node
 from vgpud.plugin import slots
 from vgpud.plugin.cluster import Cluster
@@ -104,11 +105,11 @@ class Chooser:
                 has_relisted = True
 
     def _plan(self, pod: Pod) -> list[Step]:
-        rooms, asks = self._node.admission.rooms(), dict[str, Ask]()
+        rooms, asks = self._cluster.rooms(), dict[str, Ask]()
         cards: dict[str, tuple[str, ...]] = {}
         with suppress(UsageError, AdmissionError):  # the keeper will say why
             asks = {each.container: each for each in self._cluster.wishes_of(pod).asks}
-            planned = pods.plan(list(asks.values()), rooms)
+            planned = _as_chosen(pod, list(asks.values()), rooms)
             cards = {name: tuple(s.uuid for s in shares) for name, shares in planned.items()}
         sizes = list(self._cluster.sizes[pod.metadata.uid].items())
         start = [name for name, _ in sizes].index(self._keeper.arriving[pod.metadata.uid])
@@ -131,10 +132,18 @@ class Chooser:
         def merit(room: Room) -> tuple[bool, int, int]:
             hopeless = bool(room.fault or room.card.kept_whole)
             if ask:
-                too_small = ask.request.on(room.card).memory_bytes > room.card.memory_bytes
-                hopeless = too_small or bool(bar(ask.request, ask.needs, room))
+                too_small = ask.request.memory_on(room.card) > room.card.memory_bytes
+                hopeless = too_small or objection(ask.request, ask.needs, room) in BARS
             return hopeless, waiting[room.card.uuid], -room.memory_bytes
 
-        rooms = [room for room in self._node.admission.rooms() if not room.card.excluded]
+        rooms = self._cluster.rooms()
         count = min(self._cluster.dialect.cards_for(size), MOST_CARDS)
         return tuple(room.card.uuid for room in sorted(rooms, key=merit)[:count])
+
+
+def _as_chosen(pod: Pod, asks: Sequence[Ask], rooms: Sequence[Room]) -> pods.Plan:
+    """The scheduler's choice if that still fits. The node has the last word."""
+    with suppress(AdmissionError):
+        if chosen := chosen_cards(pod, asks):
+            return pods.plan(pods.pinned(asks, chosen), rooms)
+    return pods.plan(asks, rooms)

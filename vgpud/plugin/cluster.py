@@ -9,9 +9,10 @@ from contextlib import suppress
 import anyio
 
 from vgpud.core.placement import Policy
+from vgpud.core.room import Room
 from vgpud.core.share import Card
 from vgpud.errors import UsageError
-from vgpud.kube import objects
+from vgpud.kube import objects, offers
 from vgpud.kube.asks import Rules, Wishes, sizes_of, wishes_of
 from vgpud.kube.client import Client
 from vgpud.kube.events import Events
@@ -83,6 +84,11 @@ class Cluster:
 
     def cards(self) -> Sequence[Card]:
         return [each.card for each in self._node.samples() if not each.card.excluded]
+
+    def rooms(self) -> list[Room]:
+        """For new pods."""
+        rooms = [room for room in self._node.admission.rooms() if not room.card.excluded]
+        return offers.with_cordon(rooms, self.own_node) if self.own_node else rooms
 
     def wishes_of(self, pod: Pod) -> Wishes:
         return wishes_of(pod, self.rules, self.cards())

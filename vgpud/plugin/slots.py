@@ -10,6 +10,7 @@ import anyio
 
 from vgpud.core.room import Room
 from vgpud.core.units import MIB
+from vgpud.kube.offers import CORDONED
 from vgpud.node.node import Node
 from vgpud.plugin.cluster import Cluster
 from vgpud.plugin.keeper import Keeper
@@ -65,13 +66,15 @@ class Slots:
         await self._changed.wait()
 
     def _is_full(self, room: Room) -> bool:
+        if room.fault == CORDONED:
+            return True
         if not self._node.config.plugin.hide_full_cards:
             return False
         no_time = not room.cores and self._cluster.dialect.counts_slots
         return no_time or room.memory_bytes < LEAST_USEFUL_BYTES
 
     def _update(self) -> None:
-        rooms = [room for room in self._node.admission.rooms() if not room.card.excluded]
+        rooms = self._cluster.rooms()
         full = frozenset(room.card.uuid for room in rooms if self._is_full(room))
         now = anyio.current_time()
         if self._keeper.arriving or full == self._hidden:
@@ -104,5 +107,7 @@ class Slots:
             uuid = room.card.uuid
             for number in range(units(room.card, self._cluster.rules.slots_per_card)):
                 device_id = f"{uuid}-{number}"
-                listing[device_id] = not room.fault and (uuid not in hidden or device_id in used)
+                listing[device_id] = room.fault in (None, CORDONED) and (
+                    uuid not in hidden or device_id in used
+                )
         return listing

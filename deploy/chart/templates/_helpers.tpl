@@ -63,3 +63,23 @@ securityContext:
 {{- with $paths.hami }}{{ $_ := set $ours "hami_dir" . }}{{ end }}
 {{- mergeOverwrite $ours (deepCopy .Values.config) | toToml }}
 {{- end }}
+
+{{- define "vgpud.resources" -}}
+["nvidia.com/gpu", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores", "nvidia.com/priority", "tencent.com/vcuda-core", "tencent.com/vcuda-memory", "alnair/vgpu-memory", "alnair/vgpu-compute"]
+{{- end }}
+
+{{- define "vgpud.policyApi" -}}
+{{- $found := "" }}
+{{- range list "admissionregistration.k8s.io/v1beta1" "admissionregistration.k8s.io/v1" }}
+{{- if $.Capabilities.APIVersions.Has (printf "%s/MutatingAdmissionPolicy" .) }}{{ $found = . }}{{ end }}
+{{- end }}
+{{- $found }}
+{{- end }}
+
+{{- define "vgpud.routing" -}}
+{{- if not .Values.scheduler.enabled }}none
+{{- else if ne .Values.scheduler.routing "auto" }}{{ .Values.scheduler.routing }}
+{{- else if include "vgpud.policyApi" . }}policy
+{{- else }}webhook
+{{- end }}
+{{- end }}

@@ -1,0 +1,53 @@
+"""Node objects as the daemon would keep them, for clusters that have no such machines."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+from vgpud.core.pods import Held
+from vgpud.core.room import Room
+from vgpud.core.share import Card
+from vgpud.core.units import GIB
+from vgpud.kube import offers
+from vgpud.kube.asks import Rules
+
+
+def card_uuid(node: str, index: int) -> str:
+    return f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{index}.{node}')}"
+
+
+def node_object(
+    name: str,
+    cards: int = 8,
+    gib: int = 16,
+    *,
+    nvlink: bool = True,
+    rules: Rules | None = None,
+    pods: dict[str, tuple[Held, ...]] | None = None,
+) -> dict[str, Any]:
+    """Each pair of cards has an NVLink, and each four a NUMA node."""
+    rules, uuids = rules or Rules(), [card_uuid(name, index) for index in range(cards)]
+
+    def card(a: int) -> Card:
+        near = {b: 250 if nvlink and a // 2 == b // 2 else 30 for b in range(cards) if b != a}
+        links = {uuids[b]: score for b, score in near.items()}
+        return Card(uuids[a], "Simulated GPU", gib * GIB, a // 4, links)
+
+    rooms = [Room(card(index)) for index in range(cards)]
+    units = {**rules.dialect.served, **rules.dialect.patched}
+    resources = {"cpu": "64", "memory": "512Gi", "pods": "250"} | {
+        resource: str(sum(per_card(room.card, rules.slots_per_card) for room in rooms))
+        for resource, per_card in units.items()
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {
+            "name": name,
+            "labels": {"vgpud.io/imaginary": "true"},
+            "annotations": {offers.OFFER: offers.encode(rules, rooms, pods or {})},
+        },
+        "spec": {"taints": [{"key": "vgpud.io/imaginary", "effect": "NoSchedule"}]},
+        "status": {"capacity": resources, "allocatable": resources},
+    }

@@ -1,0 +1,174 @@
+"""What a filter costs `vgpud scheduler` in a large cluster: `python -m benchmarks.scheduler`.
+
+The real command is asked over HTTP. Its API server is a stand-in that only lists.
+"""
+
+from __future__ import annotations
+
+import argparse
+import http.client
+import http.server
+import json
+import random
+import re
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+import msgspec
+
+from benchmarks.nodes import card_uuid, node_object
+from benchmarks.report import percentile, print_table, resident_mib
+from vgpud.core.pods import Held, Role
+from vgpud.core.room import Load
+from vgpud.core.units import MIB
+from vgpud.sandbox import VGPUD, clean_environment, stop
+
+PODS_PER_NODE = 20
+Json = dict[str, Any]
+
+
+def _pod(name: str, *containers: dict[str, int], node: str = "") -> Json:
+    """With the bulk that a real one has."""
+    bulk = {"kubectl.kubernetes.io/last-applied-configuration": "x" * 2000}
+    env = [{"name": f"VARIABLE_{n}", "value": "y" * 40} for n in range(10)]
+    specs = [
+        {
+            "name": f"c{index}",
+            "env": env,
+            "resources": {"limits": {f"nvidia.com/{key}": str(n) for key, n in limits.items()}},
+        }
+        for index, limits in enumerate(containers)
+    ]
+    return {
+        "metadata": {"name": name, "namespace": "ns", "uid": f"uid-{name}", "annotations": bulk},
+        "spec": {"nodeName": node, "containers": specs},
+        "status": {"phase": "Running" if node else "Pending"},
+    }
+
+
+def _cluster(size: int) -> dict[str, list[Json]]:
+    """Every pod has a GPU, and the cards are about half full."""
+    chance, nodes, pods = random.Random(size), [], []
+    for number in range(size):
+        node, held = f"node-{number}", dict[str, tuple[Held, ...]]()
+        for index in range(PODS_PER_NODE):
+            name, mib = f"{node}-{index}", chance.randrange(2000, 5000)
+            pods.append(_pod(name, {"gpu": 1, "gpumem": mib, "gpucores": 10}, node=node))
+            loads = {card_uuid(node, index % 8): Load(mib * MIB, 10, 1)}
+            held[f"uid-{name}"] = (Held("c0", Role.APP, loads),)
+        nodes.append(node_object(node, pods=held))
+        nodes[-1]["metadata"]["uid"] = node
+    return {"nodes": nodes, "pods": pods, "resourcequotas": []}
+
+
+@contextmanager
+def _api_server(objects: dict[str, list[Json]]) -> Iterator[Path]:
+    """Gives a kubeconfig."""
+    done = threading.Event()
+
+    class Lister(http.server.BaseHTTPRequestHandler):
+        def log_message(self, *_: Any) -> None:
+            pass
+
+        def do_GET(self) -> None:
+            url = urlsplit(self.path)
+            query, items = parse_qs(url.query), objects[url.path.rpartition("/")[2]]
+            self.send_response(200)
+            self.end_headers()
+            if "watch" in query:
+                done.wait()
+                return
+            start = int(query.get("continue", ["0"])[0])
+            end = start + int(query["limit"][0])
+            meta = {"resourceVersion": "1", "continue": str(end) if end < len(items) else ""}
+            self.wfile.write(msgspec.json.encode({"metadata": meta, "items": items[start:end]}))
+
+    with (
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Lister) as server,
+        tempfile.NamedTemporaryFile("w") as kubeconfig,
+    ):
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        cluster = {"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}
+        contexts = [{"name": "c", "context": {"cluster": "c"}}]
+        json.dump({"current-context": "c", "contexts": contexts, "clusters": [cluster]}, kubeconfig)
+        kubeconfig.flush()
+        yield Path(kubeconfig.name)
+        done.set()
+        server.shutdown()
+
+
+# Each takes a number that makes no two questions the same.
+QUESTIONS: dict[str, Callable[[int], Json]] = {
+    "fits everywhere": lambda n: _pod("p", {"gpu": 1, "gpumem": 1000 + n}),
+    "fits on some": lambda n: _pod("p", {"gpu": 1, "gpumem": 11000 + n, "gpucores": 20}),
+    "fits nowhere": lambda n: _pod("p", {"gpu": 1, "gpumem": 15000 + n}),
+    "four cards": lambda n: _pod("p", {"gpu": 4, "gpumem": 8000 + n}),
+    "two containers": lambda n: _pod(
+        "p", {"gpu": 1, "gpumem": 9000 + n}, {"gpu": 1, "gpumem": 2000}
+    ),
+}
+
+
+def _measure(size: int, rounds: int) -> tuple[dict[str, list[float]], float, float]:
+    """The milliseconds of each filter, the seconds until ready, and the peak MiB."""
+    with ExitStack() as stack:
+        kubeconfig = stack.enter_context(_api_server(_cluster(size)))
+        variables, began = clean_environment() | {"KUBECONFIG": str(kubeconfig)}, time.monotonic()
+        command = [*VGPUD, "scheduler", "--listen=127.0.0.1:0"]
+        process = subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True)
+        stack.callback(stop, process)
+        assert process.stderr
+        address = re.findall(r"at (\S+)", process.stderr.readline())[0]
+        connection = stack.enter_context(closing(http.client.HTTPConnection(address)))
+
+        def ask(route: str, body: bytes | None = None) -> bytes:
+            connection.request("POST" if body else "GET", route, body)
+            return connection.getresponse().read()
+
+        while ask("/readyz") != b"ok\n":
+            time.sleep(0.05)
+        ready_seconds, names = time.monotonic() - began, [f"node-{n}" for n in range(size)]
+        times: dict[str, list[float]] = {name: [] for name in QUESTIONS}
+        for number in range(rounds):
+            for name, make in QUESTIONS.items():
+                body = msgspec.json.encode({"Pod": make(number), "NodeNames": names})
+                began = time.perf_counter()
+                answer = ask("/filter", body)
+                times[name].append(1000 * (time.perf_counter() - began))
+                assert b"NodeNames" in answer, answer
+        ask("/metrics")
+        return times, ready_seconds, resident_mib(process.pid, peak=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=200)
+    rounds = parser.parse_args().rounds
+    (few, _, _), (many, ready_seconds, mib) = _measure(100, rounds), _measure(1000, rounds)
+    print_table(
+        ["Pod", "100 nodes, median", "1,000 nodes, median", "p99", "Ratio of medians"],
+        [
+            [
+                name,
+                f"{statistics.median(few[name]):.1f} ms",
+                f"{statistics.median(many[name]):.1f} ms",
+                f"{percentile(many[name], 99):.1f} ms",
+                f"{statistics.median(many[name]) / statistics.median(few[name]):.1f}",
+            ]
+            for name in QUESTIONS
+        ],
+    )
+    pods = 1000 * PODS_PER_NODE
+    print(f"\n1,000 nodes and {pods:,} pods: ready in {ready_seconds:.1f} s, {mib:.0f} MiB at most")
+
+
+if __name__ == "__main__":
+    main()

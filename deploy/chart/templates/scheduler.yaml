@@ -1,0 +1,121 @@
+{{- define "vgpud.scheduler.rules" }}
+- {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ include "vgpud.name" . }}-scheduler], verbs: [get, update]}
+{{- if eq (include "vgpud.routing" .) "webhook" }}
+- {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [{{ include "vgpud.name" . }}-webhook], verbs: [get, patch]}
+{{- end }}
+{{- end }}
+
+{{- define "vgpud.scheduler.config" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+# Only the leader calls its extender, so a second pod promises nothing.
+leaderElection:
+  resourceName: {{ include "vgpud.name" . }}-scheduler
+  resourceNamespace: {{ .Release.Namespace }}
+profiles:
+  {{- range prepend .Values.scheduler.otherNames .Values.scheduler.name | uniq }}
+  - schedulerName: {{ quote . }}
+  {{- end }}
+extenders:
+  - urlPrefix: http://127.0.0.1:9396
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    bindVerb: bind
+    weight: 5
+    nodeCacheCapable: true
+    # The extender checks the node's totals too, after it has said which card is short.
+    managedResources:
+      {{- range include "vgpud.resources" . | fromJsonArray }}
+      - {name: {{ . }}, ignoredByScheduler: true}
+      {{- end }}
+{{- end }}
+
+{{- if .Values.scheduler.enabled }}
+{{- $name := printf "%s-scheduler" (include "vgpud.name" .) }}
+{{- $scheduler := .Values.scheduler }}
+{{- include "vgpud.account" (dict "root" . "component" "scheduler" "rules" (include "vgpud.scheduler.rules" .)) }}
+{{- range list "kube-scheduler" "volume-scheduler" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "vgpud.metadata" (list $ .) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:{{ . }}"}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace }}}
+{{- end }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "vgpud.metadata" (list . "scheduler") | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+data:
+  config.yaml: |
+    {{- include "vgpud.scheduler.config" . | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "vgpud.metadata" (list . "scheduler") | nindent 2 }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      {{- include "vgpud.labels" (list . "scheduler") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "vgpud.labels" (list . "scheduler") | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "vgpud.scheduler.config" . | sha256sum }}
+        {{- with $scheduler.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      priorityClassName: {{ $scheduler.priorityClassName | quote }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson $scheduler.nodeSelector }}
+      tolerations: {{ toJson $scheduler.tolerations }}
+      containers:
+        - name: extender
+          {{- include "vgpud.image" . | nindent 10 }}
+          args:
+            - scheduler
+            - --listen=127.0.0.1:9396
+            - --metrics-listen=0.0.0.0:9395
+            - --node-policy={{ $scheduler.nodePolicy }}
+            {{- range $scheduler.metricNames }}
+            - --metric-names={{ . }}
+            {{- end }}
+            {{- if eq (include "vgpud.routing" .) "webhook" }}
+            - --scheduler-name={{ $scheduler.name }}
+            - --webhook={{ .Release.Namespace }}/{{ include "vgpud.name" . }}-webhook
+            - --webhook-listen=[$(POD_IP)]:9443
+            {{- end }}
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          ports:
+            - {name: metrics, containerPort: 9395}
+            - {name: webhook, containerPort: 9443}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, timeoutSeconds: 5}
+          resources: {{ toJson $scheduler.resources }}
+          {{- include "vgpud.unprivileged" . | nindent 10 }}
+        - name: kube-scheduler
+          {{- $version := regexFind "^v[0-9]+\\.[0-9]+\\.[0-9]+" .Capabilities.KubeVersion.Version }}
+          image: "{{ $scheduler.kubeImage.repository }}:{{ $scheduler.kubeImage.tag | default $version }}"
+          imagePullPolicy: {{ $scheduler.kubeImage.pullPolicy }}
+          command: [kube-scheduler, --config=/etc/vgpud/config.yaml, --secure-port=0]
+          resources: {{ toJson $scheduler.resources }}
+          {{- include "vgpud.unprivileged" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/vgpud, readOnly: true}
+      volumes:
+        - {name: config, configMap: {name: {{ $name }}}}
+{{- end }}

@@ -1,0 +1,370 @@
+# The chart at its defaults, rendered by `python -m tools.manifest`.
+# Set vgpud's image, and give kube-scheduler's your cluster's version.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/component: daemon
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/name: vgpud
+  name: vgpud-daemon
+  namespace: kube-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/name: vgpud
+  name: vgpud-scheduler
+  namespace: kube-system
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: vgpud-daemon
+  labels:
+    app.kubernetes.io/name: vgpud
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/component: daemon
+  namespace: kube-system
+data:
+  config.toml: |
+    cdi_dir = "/var/lib/vgpud/cdi"
+    host_root = "/host"
+    kubernetes = true
+    listen = "0.0.0.0:9394"
+    run_dir = "/run/vgpud"
+    simulate = false
+    state_dir = "/var/lib/vgpud"
+    [plugin]
+      dialect = "hami"
+      kubelet_dir = "/var/lib/kubelet"
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: vgpud-scheduler
+  labels:
+    app.kubernetes.io/name: vgpud
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/component: scheduler
+  namespace: kube-system
+data:
+  config.yaml: |
+    apiVersion: kubescheduler.config.k8s.io/v1
+    kind: KubeSchedulerConfiguration
+    # Only the leader calls its extender, so a second pod promises nothing.
+    leaderElection:
+      resourceName: vgpud-scheduler
+      resourceNamespace: kube-system
+    profiles:
+      - schedulerName: "vgpud-scheduler"
+      - schedulerName: "hami-scheduler"
+    extenders:
+      - urlPrefix: http://127.0.0.1:9396
+        filterVerb: filter
+        prioritizeVerb: prioritize
+        bindVerb: bind
+        weight: 5
+        nodeCacheCapable: true
+        # The extender checks the node's totals too, after it has said which card is short.
+        managedResources:
+          - {name: nvidia.com/gpu, ignoredByScheduler: true}
+          - {name: nvidia.com/gpumem, ignoredByScheduler: true}
+          - {name: nvidia.com/gpumem-percentage, ignoredByScheduler: true}
+          - {name: nvidia.com/gpucores, ignoredByScheduler: true}
+          - {name: nvidia.com/priority, ignoredByScheduler: true}
+          - {name: tencent.com/vcuda-core, ignoredByScheduler: true}
+          - {name: tencent.com/vcuda-memory, ignoredByScheduler: true}
+          - {name: alnair/vgpu-memory, ignoredByScheduler: true}
+          - {name: alnair/vgpu-compute, ignoredByScheduler: true}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: daemon
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/name: vgpud
+  name: vgpud-daemon
+rules:
+  - {apiGroups: [""], resources: [pods, nodes], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/name: vgpud
+  name: vgpud-scheduler
+rules:
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [vgpud-scheduler], verbs: [get, update]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [vgpud-webhook], verbs: [get, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: daemon
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/name: vgpud
+  name: vgpud-daemon
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: vgpud-daemon}
+subjects:
+  - {kind: ServiceAccount, name: vgpud-daemon, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/name: vgpud
+  name: vgpud-scheduler
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: vgpud-scheduler}
+subjects:
+  - {kind: ServiceAccount, name: vgpud-scheduler, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: vgpud-kube-scheduler
+  labels:
+    app.kubernetes.io/name: vgpud
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/component: kube-scheduler
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:kube-scheduler"}
+subjects:
+  - {kind: ServiceAccount, name: vgpud-scheduler, namespace: kube-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: vgpud-volume-scheduler
+  labels:
+    app.kubernetes.io/name: vgpud
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/component: volume-scheduler
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:volume-scheduler"}
+subjects:
+  - {kind: ServiceAccount, name: vgpud-scheduler, namespace: kube-system}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: vgpud-webhook
+  labels:
+    app.kubernetes.io/name: vgpud
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/component: webhook
+  namespace: kube-system
+spec:
+  selector:
+    app.kubernetes.io/name: vgpud
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/component: scheduler
+  ports: [{name: webhook, port: 443, targetPort: webhook}]
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: vgpud-daemon
+  labels:
+    app.kubernetes.io/name: vgpud
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/component: daemon
+  namespace: kube-system
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: vgpud
+      app.kubernetes.io/instance: vgpud
+      app.kubernetes.io/component: daemon
+  # The kubelet can't have two plugins for one resource, even for a moment.
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 1, maxSurge: 0}}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: vgpud
+        app.kubernetes.io/instance: vgpud
+        app.kubernetes.io/component: daemon
+      annotations:
+        checksum/config: 319536c51e7a7dc4536fc00f4fe82c4ab97a3af64bf8166a6827f1d8bf740777
+        prometheus.io/port: "9394"
+        prometheus.io/scrape: "true"
+    spec:
+      serviceAccountName: vgpud-daemon
+      # NVML speaks of the host's pids.
+      hostPID: true
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      priorityClassName: "system-node-critical"
+      imagePullSecrets: []
+      tolerations: [{"key":"nvidia.com/gpu","operator":"Exists"},{"key":"CriticalAddonsOnly","operator":"Exists"}]
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: "feature.node.kubernetes.io/pci-10de.present", operator: In, values: ["true"]}]
+              - matchExpressions: [{key: "gpu", operator: In, values: ["on"]}]
+              - matchExpressions: [{key: "nvidia-device-enable", operator: In, values: ["enable"]}]
+              - matchExpressions: [{key: "nvidia.com/gpu.present", operator: In, values: ["true"]}]
+      containers:
+        - name: vgpud
+          image: "vgpud:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args: [serve, --config, /etc/vgpud/config.toml]
+          env:
+            - {name: VGPUD_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            # For `kubectl exec … vgpud status`.
+            - {name: VGPUD_RUN_DIR, value: "/run/vgpud"}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
+          ports:
+            - {name: metrics, containerPort: 9394}
+          # A driver that is not in persistence mode takes seconds to open each card.
+          startupProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 1, failureThreshold: 90}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, timeoutSeconds: 5}
+          resources: {"requests":{"cpu":"50m","memory":"128Mi"}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            # Under SELinux it must reach the kubelet's sockets, and label what containers mount.
+            seLinuxOptions: {type: spc_t}
+            capabilities:
+              drop: [ALL]
+              add: [DAC_READ_SEARCH, KILL, SYS_PTRACE]
+          # The kubelet is given these paths to mount, so they are the same inside as on the host.
+          volumeMounts:
+            - {name: config, mountPath: /etc/vgpud, readOnly: true}
+            - {name: state, mountPath: "/var/lib/vgpud"}
+            - {name: run, mountPath: "/run/vgpud"}
+            - {name: device-plugins, mountPath: "/var/lib/kubelet/device-plugins"}
+            - {name: pod-resources, mountPath: "/var/lib/kubelet/pod-resources", readOnly: true}
+            - {name: sockets-0, mountPath: "/host/run", readOnly: true, mountPropagation: HostToContainer}
+      volumes:
+        - {name: config, configMap: {name: vgpud-daemon}}
+        - {name: state, hostPath: {path: "/var/lib/vgpud", type: DirectoryOrCreate}}
+        - {name: run, hostPath: {path: "/run/vgpud", type: DirectoryOrCreate}}
+        - {name: device-plugins, hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}}
+        - {name: pod-resources, hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}}
+        - {name: sockets-0, hostPath: {path: "/run", type: Directory}}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: vgpud-scheduler
+  labels:
+    app.kubernetes.io/name: vgpud
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/component: scheduler
+  namespace: kube-system
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: vgpud
+      app.kubernetes.io/instance: vgpud
+      app.kubernetes.io/component: scheduler
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: vgpud
+        app.kubernetes.io/instance: vgpud
+        app.kubernetes.io/component: scheduler
+      annotations:
+        checksum/config: 8c7590ba0cb9b9f3a9b3651d48a06e9a743789382fa7d839236e5f9dc9d93d48
+        prometheus.io/port: "9395"
+        prometheus.io/scrape: "true"
+    spec:
+      serviceAccountName: vgpud-scheduler
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      priorityClassName: "system-cluster-critical"
+      imagePullSecrets: []
+      nodeSelector: {}
+      tolerations: [{"key":"nvidia.com/gpu","operator":"Exists"},{"key":"CriticalAddonsOnly","operator":"Exists"}]
+      containers:
+        - name: extender
+          image: "vgpud:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - scheduler
+            - --listen=127.0.0.1:9396
+            - --metrics-listen=0.0.0.0:9395
+            - --node-policy=binpack
+            - --scheduler-name=vgpud-scheduler
+            - --webhook=kube-system/vgpud-webhook
+            - --webhook-listen=[$(POD_IP)]:9443
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          ports:
+            - {name: metrics, containerPort: 9395}
+            - {name: webhook, containerPort: 9443}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, timeoutSeconds: 5}
+          resources: {"requests":{"cpu":"50m","memory":"128Mi"}}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            runAsGroup: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+        - name: kube-scheduler
+          image: "registry.k8s.io/kube-scheduler:v1.34.3"
+          imagePullPolicy: IfNotPresent
+          command: [kube-scheduler, --config=/etc/vgpud/config.yaml, --secure-port=0]
+          resources: {"requests":{"cpu":"50m","memory":"128Mi"}}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            runAsGroup: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/vgpud, readOnly: true}
+      volumes:
+        - {name: config, configMap: {name: vgpud-scheduler}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: vgpud-webhook
+  labels:
+    app.kubernetes.io/name: vgpud
+    app.kubernetes.io/instance: vgpud
+    app.kubernetes.io/component: webhook
+webhooks:
+  - name: by-service.vgpud.io
+    clientConfig: {service: {name: vgpud-webhook, namespace: kube-system, path: /mutate}}
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    rules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}]
+    namespaceSelector:
+      matchExpressions:
+        - {key: hami.io/webhook, operator: NotIn, values: [ignore]}
+        - {key: vgpud.io/routing, operator: NotIn, values: [ignore]}
+    objectSelector:
+      matchExpressions:
+        - {key: hami.io/webhook, operator: NotIn, values: [ignore]}
+        - {key: vgpud.io/routing, operator: NotIn, values: [ignore]}
+    matchConditions:
+      - name: has-gpu
+        expression: "(object.spec.containers.exists(c, has(c.resources) && has(c.resources.limits) && [\"nvidia.com/gpu\", \"nvidia.com/gpumem\", \"nvidia.com/gpumem-percentage\", \"nvidia.com/gpucores\", \"nvidia.com/priority\", \"tencent.com/vcuda-core\", \"tencent.com/vcuda-memory\", \"alnair/vgpu-memory\", \"alnair/vgpu-compute\"].exists(n, n in c.resources.limits)) || (has(object.spec.initContainers) && object.spec.initContainers.exists(c, has(c.resources) && has(c.resources.limits) && [\"nvidia.com/gpu\", \"nvidia.com/gpumem\", \"nvidia.com/gpumem-percentage\", \"nvidia.com/gpucores\", \"nvidia.com/priority\", \"tencent.com/vcuda-core\", \"tencent.com/vcuda-memory\", \"alnair/vgpu-memory\", \"alnair/vgpu-compute\"].exists(n, n in c.resources.limits))))"
+      - name: needs-an-edit
+        expression: "(!has(object.spec.nodeName) && object.spec.schedulerName == 'default-scheduler') || (object.spec.containers.exists(c, has(c.resources) && has(c.resources.limits) && !('nvidia.com/gpu' in c.resources.limits) && ['nvidia.com/gpumem', 'nvidia.com/gpumem-percentage', 'nvidia.com/gpucores'].exists(n, n in c.resources.limits)) || (has(object.spec.initContainers) && object.spec.initContainers.exists(c, has(c.resources) && has(c.resources.limits) && !('nvidia.com/gpu' in c.resources.limits) && ['nvidia.com/gpumem', 'nvidia.com/gpumem-percentage', 'nvidia.com/gpucores'].exists(n, n in c.resources.limits))))"

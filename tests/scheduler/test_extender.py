@@ -1,0 +1,231 @@
+"""The real command, asked as a kube-scheduler asks."""
+
+import http.client
+import json
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.nodes import card_uuid, node_object
+from tests.support.commands import assert_one_line, vgpud
+from tests.support.pods import container, manifest, stored
+from tests.support.program import eventually
+from vgpud.core.pods import Held, Role
+from vgpud.core.room import Load
+from vgpud.core.units import GIB
+from vgpud.kube.asks import Rules
+from vgpud.sandbox import VGPUD, clean_environment, stop
+
+
+class Scheduler:
+    def __init__(self, api, stack, *flags):
+        self.api = api
+        command = [*VGPUD, "scheduler", "--listen=127.0.0.1:0", *flags]
+        variables = clean_environment() | {"KUBECONFIG": str(api.kubeconfig)}
+        self.process = subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True)
+        stack.enter_context(self.process)
+        stack.callback(stop, self.process)
+        self.address = self.next_address()
+        eventually(lambda: self.ask("/readyz")[0] == 200)
+
+    def next_address(self):
+        return re.search(r"at (\S+)", self.process.stderr.readline())[1]
+
+    def ask(self, route, body=None, address=None):
+        with closing(http.client.HTTPConnection(address or self.address, timeout=20)) as connection:
+            connection.request("POST" if body else "GET", route, body)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def post(self, verb, **body):
+        return json.loads(self.ask(f"/{verb}", json.dumps(body))[1])
+
+    def refusals(self, pod, *names):
+        answer = self.post("filter", Pod=pod, Nodes=None, NodeNames=names)
+        failed = answer["FailedAndUnresolvableNodes"]
+        assert sorted([*failed, *answer["NodeNames"]]) == sorted(names)
+        return failed
+
+    def best(self, pod, *names):
+        scores = self.post("prioritize", Pod=pod, NodeNames=names)
+        return [each["Host"] for each in scores if each["Score"] == 10]
+
+    def bind(self, pod, node):
+        meta = pod["metadata"]
+        self.api.put("pods", pod)
+        self.refusals(pod, node)
+        names = {"PodName": meta["name"], "PodNamespace": meta["namespace"], "PodUID": meta["uid"]}
+        return self.post("bind", Node=node, **names)["Error"]
+
+
+@pytest.fixture
+def serve(api, stack):
+    def start(*nodes, flags=()):
+        for each in nodes:
+            each["metadata"]["uid"] = each["metadata"]["name"]
+            api.put("nodes", each)
+        return Scheduler(api, stack, *flags)
+
+    return start
+
+
+def pod(name="p", gib=4, gpu=1, namespace="ns", annotations=None, **more):
+    app = container(gpu=gpu, gpumem=gib * 1024, **more)
+    return stored(manifest(name, app, annotations=annotations), namespace)
+
+
+def test_each_node_is_refused_in_a_users_words(serve):
+    cordoned, odd, plain = node_object("cordoned", 1, 24), node_object("odd"), node_object("plain")
+    cordoned["metadata"]["annotations"]["hami.io/device-cordon"] = card_uuid("cordoned", 0)
+    odd["metadata"]["annotations"]["vgpud.io/offer"] = '{"rooms": 3'
+    plain["metadata"]["annotations"] = {}
+    plain["status"]["allocatable"] = {"nvidia.com/gpu": "2"}
+    tencent = node_object("tencent", rules=Rules("tencent"))
+    scheduler = serve(
+        node_object("small", 2, 12), node_object("large", 1, 24), cordoned, odd, plain, tencent
+    )
+    names = ("small", "large", "cordoned", "odd", "plain", "tencent", "unheard-of")
+    refusals = scheduler.refusals(pod(gib=20), *names)
+    assert refusals.pop("odd").startswith("has a malformed vgpud.io/offer")
+    assert refusals == {
+        "small": "needs 20 GiB on one card; the most free is 12 GiB",
+        "cordoned": "needs a card; 1 is out of service",
+        "plain": "has no nvidia.com/gpumem",
+        "tencent": "does not offer nvidia.com/gpu",
+        "unheard-of": "is unknown to vgpud",
+    }
+    assert scheduler.refusals(stored(manifest("whole", container(gpu=2))), "plain") == {}
+    assert scheduler.refusals(stored(manifest("cpu", container())), *names) == {}
+    share = container(**{"tencent.com/vcuda-core": 50, "tencent.com/vcuda-memory": 8})
+    assert scheduler.bind(stored(manifest("t", share)), "tencent") == ""
+    heavy = pod(annotations={"vgpud.io/weight": "heavy"})
+    assert "'heavy'" in scheduler.refusals(heavy, "large")["large"]
+
+
+def test_whole_nodes_may_be_sent_in_place_of_names(serve):
+    nodes = [node_object("small", 1, 2), node_object("large")]
+    answer = serve(*nodes).post("filter", Pod=pod(), Nodes={"items": nodes})
+    assert answer["Nodes"]["items"] == nodes[1:]
+
+
+def test_policies(serve):
+    scheduler = serve(node_object("used", nvlink=False), node_object("idle"))
+    assert scheduler.bind(pod("first"), "used") == ""
+    assert scheduler.best(pod(), "used", "idle") == ["used"]
+    spread = pod(annotations={"hami.io/node-scheduler-policy": "spread"})
+    assert scheduler.best(spread, "used", "idle") == ["idle"]
+    linked = pod(gpu=2, annotations={"hami.io/gpu-scheduler-policy": "topology-aware"})
+    used, idle = scheduler.post("prioritize", Pod=linked, NodeNames=["used", "idle"])
+    assert idle["Score"] > used["Score"]
+
+
+def test_binds_that_race_never_share_a_card_that_has_room_for_one(serve, api):
+    scheduler = serve(node_object("n", 4))
+    api.set(withholds_events=True)
+    with ThreadPoolExecutor(12) as pool:
+        errors = list(pool.map(lambda n: scheduler.bind(pod(f"p{n}", 9), "n"), range(12)))
+    assert errors.count("") == 4
+    chosen = [body["metadata"]["annotations"]["vgpud.io/cards"] for _, body in api.posts]
+    assert sorted(chosen) == sorted(f'{{"app":["{card_uuid("n", n)}"]}}' for n in range(4))
+
+    scheduler.process.kill()
+    api.set(withholds_events=False)
+    again = serve()
+    assert "the most free is 7 GiB" in again.refusals(pod(gib=9), "n")["n"]
+    api.patch("pods", f"p{errors.index('')}", {"status": {"phase": "Succeeded"}})
+    eventually(lambda: not again.refusals(pod(gib=9), "n"))
+
+
+@pytest.mark.parametrize(("status", "is_free"), [(409, True), (500, False)])
+def test_a_binding_that_may_have_been_made_keeps_its_card(serve, api, status, is_free):
+    scheduler = serve(node_object("n", 1))
+    api.set(withholds_events=True, binding_status=status)
+    assert scheduler.bind(pod("first", 9), "n") == "as told"
+    assert (not scheduler.refusals(pod(gib=9), "n")) == is_free
+
+
+def test_the_nodes_word_outranks_ours_and_pods_from_elsewhere_count(serve, api):
+    first, other = pod("first", 12), pod("other", 12)
+    scheduler = serve(node_object("n", 2))
+    scheduler.bind(first, "n")
+    other["spec"]["nodeName"] = "n"
+    api.put("pods", other)
+    eventually(lambda: "the most free is 4 GiB" in scheduler.refusals(pod(gib=8), "n").get("n", ""))
+    shrunk = (Held("app", Role.APP, {card_uuid("n", 1): Load(GIB, 0, 1)}),)
+    told = node_object("n", 2, pods={first["metadata"]["uid"]: shrunk})
+    api.patch("nodes", "n", told)
+    eventually(lambda: not scheduler.refusals(pod(gib=8), "n"))
+    # The kubelet still counts what the pods asked for.
+    assert scheduler.refusals(pod(gib=12), "n") == {"n": "has too little nvidia.com/gpumem"}
+
+
+def test_a_quota_counts_every_card(serve, api):
+    hard = {"limits.nvidia.com/gpumem": "10Ki", "limits.nvidia.com/gpucores": "50"}
+    meta = {"name": "q", "namespace": "ns", "uid": "q"}
+    api.put("resourcequotas", {"metadata": meta, "spec": {"hard": hard}})
+    scheduler = serve(node_object("n"))
+    assert scheduler.bind(pod("first", 4, gpu=2, gpucores=20), "n") == ""
+    assert "needs 4 GiB of the ResourceQuota q, which has 2 GiB left" in scheduler.bind(
+        pod(gib=2, gpu=2), "n"
+    )
+    assert "needs 12 cores" in scheduler.refusals(pod(gib=1, gpu=2, gpucores=6), "n")["n"]
+    assert scheduler.refusals(pod(gib=2), "n") == scheduler.refusals(pod(namespace="b"), "n") == {}
+
+
+def test_while_the_api_server_is_away_nothing_is_promised(serve, api):
+    scheduler = serve(node_object("n"))
+    api.set(is_down=True)
+    eventually(lambda: scheduler.ask("/readyz")[0] == 503)
+    assert "API server" in scheduler.post("filter", Pod=pod(), NodeNames=["n"])["Error"]
+    api.set(is_down=False)
+    eventually(lambda: scheduler.ask("/readyz")[0] == 200)
+    assert scheduler.bind(pod(), "n") == ""
+
+
+def test_a_malformed_request_costs_only_itself(serve):
+    scheduler = serve(node_object("n"))
+    astray = {"PodName": "../../x", "PodNamespace": "ns", "PodUID": "u", "Node": "n"}
+    for route, body in (
+        ("/filter", "{"),
+        ("/filter", '{"Pod": {"spec": 3}}'),
+        ("/filter", '{"Pod": {}, "Nodes": {"items": [1]}}'),
+        ("/prioritize", b"\xff"),
+        ("/bind", json.dumps(astray)),
+    ):
+        assert scheduler.ask(route, body)[0] == 400
+    assert scheduler.bind(pod(), "n") == ""
+
+
+def test_metrics_have_hamis_names_on_request_and_their_port_binds_nothing(serve):
+    flags = ("--metrics-listen=127.0.0.1:0", "--metric-names=hami", "--metric-names=hami-old")
+    scheduler = serve(node_object("n", 1), flags=flags)
+    public = scheduler.next_address()
+    scheduler.bind(pod(gpucores=30), "n")
+    families = text_string_to_metric_families(scheduler.ask("/metrics", address=public)[1])
+    found = {each.name: each for family in families for each in family.samples}
+    for name in ("vgpud_cluster_gpu_memory_reserved_bytes", "hami_gpu_memory_allocated_bytes"):
+        assert found[name].value == found["vGPUMemoryAllocated"].value == 4 * GIB
+    assert found["hami_vgpu_core_allocated_ratio"].labels == {
+        "zone": "vGPU",
+        "namespace": "ns",
+        "node": "n",
+        "pod": "p",
+        "container_index": "0",
+        "device_uuid": card_uuid("n", 0),
+    }
+    assert (found["GPUDeviceCoreAllocated"].value, found["nodeGPUMemoryPercentage"].value) == (
+        30,
+        0.25,
+    )
+    assert scheduler.ask("/bind", "{}", public)[0] == 404
+
+
+def test_bad_usage(api):
+    assert_one_line(vgpud("scheduler", "--listen", "9395"), 2, "--listen", "HOST:PORT")
+    variables = clean_environment() | {"KUBECONFIG": str(api.kubeconfig)}
+    taken = f"127.0.0.1:{api.server_port}"
+    assert_one_line(vgpud("scheduler", "--listen", taken, env=variables), 1, "in use")

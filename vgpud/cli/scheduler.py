@@ -1,0 +1,84 @@
+from __future__ import annotations
+
+import ipaddress
+
+import click
+
+from vgpud.config import Address, values
+from vgpud.core.needs import Policy
+from vgpud.core.units import quoted
+from vgpud.errors import UsageError
+
+
+def _address(_context: click.Context, flag: click.Parameter, text: str | None) -> Address | None:
+    try:
+        return None if text is None else values.parse_address(text)
+    except ValueError:
+        accepted = values.ADDRESS.accepted
+        raise UsageError(
+            f"{flag.opts[0]}: {quoted(text)} is not accepted: use {accepted}"
+        ) from None
+
+
+@click.command("scheduler")
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    default="127.0.0.1:9395",
+    callback=_address,
+    help="For /filter, /prioritize and /bind, which only the kube-scheduler should reach, and for "
+    "metrics and health. Default: 127.0.0.1:9395.",
+)
+@click.option(
+    "--metrics-listen", metavar="HOST:PORT", callback=_address, help="For metrics and health alone."
+)
+@click.option(
+    "--node-policy",
+    type=click.Choice(["binpack", "spread"], case_sensitive=False),
+    default="binpack",
+    help="For a pod that names none. Default: binpack.",
+)
+@click.option(
+    "--metric-names",
+    type=click.Choice(["hami", "hami-old"], case_sensitive=False),
+    multiple=True,
+    help="Also export under these names; it may be repeated.",
+)
+@click.option("--webhook", metavar="NAMESPACE/NAME", help="Serve the chart's admission webhook.")
+@click.option("--webhook-listen", metavar="IP:PORT", callback=_address, help="The pod's own.")
+@click.option(
+    "--scheduler-name", metavar="NAME", default="vgpud-scheduler", help="Where that sends pods."
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+)
+def command(
+    listen: Address,
+    metrics_listen: Address | None,
+    node_policy: str,
+    metric_names: tuple[str, ...],
+    webhook: str | None,
+    webhook_listen: Address | None,
+    scheduler_name: str,
+    log_level: str,
+) -> None:
+    """Run the extender that sends each pod to a card where it fits.
+
+    It reaches the cluster by KUBECONFIG or its service account. Run one for a cluster.
+    """
+    from vgpud.scheduler import service  # slow to import, and `vgpud --help` loads this module
+
+    hook = None
+    if webhook or webhook_listen:
+        try:
+            namespace, name = (webhook or "").split("/")
+            ipaddress.ip_address((address := webhook_listen or Address("", 0)).host)
+        except ValueError:
+            raise UsageError(
+                "give both --webhook NAMESPACE/NAME and --webhook-listen IP:PORT"
+            ) from None
+        hook = service.Webhook(namespace, name, address, scheduler_name)
+    policy = Policy(node_policy)
+    service.serve(service.Options(listen, metrics_listen, policy, metric_names, hook, log_level))

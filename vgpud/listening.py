@@ -1,0 +1,70 @@
+"""Serving HTTP. Sockets are bound before anything slow starts, so a clash is reported at once."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import signal
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+import anyio
+import msgspec
+from aiohttp import web
+
+from vgpud import systemd
+from vgpud.config import Address
+from vgpud.errors import VgpudError
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 1024
+
+
+def tcp(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server((address.host, address.port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:
+        code = getattr(error, "errno", None) or 0
+        cause = os.strerror(code).lower() if code > 0 else "the host name is unknown"
+        fix = "stop what is using the port, or choose" if code == errno.EADDRINUSE else "choose"
+        raise VgpudError(
+            f"can't listen on {address}: {cause}; {fix} another address with --listen HOST:PORT"
+        ) from None
+
+
+@asynccontextmanager
+async def serving(
+    app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.25)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=tls).start()
+        yield
+    finally:
+        with anyio.CancelScope(shield=True):
+            await runner.cleanup()
+
+
+async def cancel_on_signal(scope: anyio.CancelScope) -> None:
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        log.info("stopping on %s", (await anext(signals)).name)
+    systemd.notify("STOPPING=1")
+    scope.cancel()
+
+
+def verdict(problem: str | None) -> web.Response:
+    status = HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
+    return web.Response(text=f"{problem or 'ok'}\n", status=status)
+
+
+def json_answer(body: object, status: int = HTTPStatus.OK) -> web.Response:
+    return web.Response(
+        body=msgspec.json.encode(body), status=status, content_type="application/json"
+    )

@@ -1,0 +1,74 @@
+"""A pod as the scheduler keeps it: only what bears on GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from vgpud.core.pods import Ask
+from vgpud.core.share import Card
+from vgpud.errors import UsageError
+from vgpud.kube.asks import Rules, wishes_of
+from vgpud.kube.dialects import DIALECTS
+from vgpud.kube.objects import Container, Meta, Pod, Resources
+from vgpud.kube.quantities import counted_for
+
+RESOURCES = {name: name for dialect in DIALECTS.values() for name in dialect.names}
+_ANNOTATIONS = ("vgpud.io/", "nvidia.com/", "hami.io/", "tencent.com/", "kubernetes.io/config.hash")
+_VARIABLES = ("GPU_CORE_UTILIZATION_POLICY", "CUDA_DISABLE_CONTROL")
+
+
+def _trimmed(container: Container) -> Container:
+    given = container.resources.requests | container.resources.limits
+    return replace(
+        container,
+        resources=Resources({RESOURCES[k]: v for k, v in given.items() if k in RESOURCES}),
+        env=tuple(each for each in container.env if each.name in _VARIABLES),
+    )
+
+
+def trimmed(pod: Pod) -> Pod | None:
+    """None for one that holds no GPU. What is left is the same for as long as its claim is."""
+    spec = replace(
+        pod.spec,
+        init_containers=tuple(map(_trimmed, pod.spec.init_containers)),
+        containers=tuple(map(_trimmed, pod.spec.containers)),
+    )
+    containers = (*spec.init_containers, *spec.containers)
+    if pod.has_finished or not any(each.resources.limits for each in containers):
+        return None
+    old = pod.metadata
+    meta = Meta(
+        old.name,
+        old.namespace,
+        old.uid,
+        annotations={k: v for k, v in old.annotations.items() if k.startswith(_ANNOTATIONS)},
+        owner_references=tuple(each for each in old.owner_references if each.kind == "Node"),
+    )
+    return Pod(meta, spec)
+
+
+def totals_of(pod: Pod) -> dict[str, int]:
+    """What the kubelet will hold against the Node's own figures."""
+    names = {name for _, container in pod.containers() for name in container.resources.limits}
+    return {name: amount for name in sorted(names) if (amount := counted_for(pod, name))}
+
+
+Reading = tuple[Rules, frozenset[int]]
+"""All that a pod's asks depend on: a node's rules, and the sizes of its cards."""
+
+
+def asks_under(pod: Pod, reading: Reading) -> Sequence[Ask] | str:
+    """Or why such a node would not run it as it is meant."""
+    rules, sizes = reading
+    try:
+        wishes = wishes_of(pod, rules, [Card("", "", size) for size in sizes])
+    except UsageError as error:
+        return str(error)
+    totals, dialect = totals_of(pod), rules.dialect
+    if foreign := [name for name in totals if name not in dialect.names]:
+        return f"does not offer {foreign[0]}"
+    if totals and not wishes.asks:
+        return f"the pod names {next(iter(totals))} and no {dialect.lead}: add that"
+    return wishes.asks

@@ -1,0 +1,118 @@
+"""The extender's wire format, and its health and metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Collection
+from http import HTTPStatus
+from typing import Annotated, TypeVar
+
+import anyio.to_thread
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Raw, Struct, field
+
+from vgpud.errors import AdmissionError
+from vgpud.kube.objects import Object, Pod
+from vgpud.listening import json_answer, verdict
+from vgpud.scheduler import metrics
+from vgpud.scheduler.extender import Extender
+from vgpud.telemetry.series import CONTENT_TYPE, exposition
+
+T = TypeVar("T")
+
+# Without nodeCacheCapable a request holds every Node, whole.
+LARGEST_REQUEST_BYTES = 64 << 20
+
+_Name = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9.-]{0,252}\Z")]
+
+
+class _Nodes(Struct):
+    items: list[Raw] | None = None
+
+
+class _Candidates(Struct, rename="pascal"):
+    pod: Pod
+    node_names: list[str] | None = None
+    nodes: _Nodes | None = None
+
+    def names(self) -> list[str]:
+        if self.node_names is not None or not self.nodes:
+            return self.node_names or []
+        return [
+            msgspec.json.decode(each, type=Object).metadata.name for each in self.nodes.items or ()
+        ]
+
+
+class _Binding(Struct, rename="pascal"):
+    pod_name: _Name
+    pod_namespace: _Name
+    node: _Name
+    pod_uid: str = field(name="PodUID")
+
+
+def _verb(
+    question: type[T], answer: Callable[[T], Awaitable[object]]
+) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            return json_answer(
+                await answer(msgspec.json.decode(await request.read(), type=question))
+            )
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            return json_answer({"Error": f"a malformed request: {error}"}, HTTPStatus.BAD_REQUEST)
+        except AdmissionError as error:
+            return json_answer({"Error": str(error)})
+
+    return handle
+
+
+def verbs(extender: Extender) -> list[web.RouteDef]:
+    async def filter_nodes(asked: _Candidates) -> object:
+        names = asked.names()
+        failed = extender.filter(asked.pod, names)
+        # Unresolvable keeps the scheduler from preempting, which could not be aimed at a card.
+        answer: dict[str, object] = {"FailedAndUnresolvableNodes": failed}
+        if asked.node_names is None and asked.nodes:
+            whole = zip(names, asked.nodes.items or (), strict=True)
+            return answer | {
+                "Nodes": {"items": [each for name, each in whole if name not in failed]}
+            }
+        return answer | {"NodeNames": [name for name in names if name not in failed]}
+
+    async def prioritize(asked: _Candidates) -> object:
+        scores = extender.prioritize(asked.pod, asked.names())
+        return [{"Host": name, "Score": score} for name, score in scores.items()]
+
+    async def bind(asked: _Binding) -> object:
+        await extender.bind(asked.pod_namespace, asked.pod_name, asked.pod_uid, asked.node)
+        return {"Error": ""}
+
+    return [
+        web.post("/filter", _verb(_Candidates, filter_nodes)),
+        web.post("/prioritize", _verb(_Candidates, prioritize)),
+        web.post("/bind", _verb(_Binding, bind)),
+    ]
+
+
+def reports(extender: Extender, other_names: Collection[str]) -> list[web.RouteDef]:
+    rendering = anyio.CapacityLimiter(1)
+
+    async def scrape(_: web.Request) -> web.Response:
+        # A large cluster's takes a second, which the scheduler must not wait for.
+        found = metrics.collect(metrics.view_of(extender), other_names)
+        body = await anyio.to_thread.run_sync(exposition, found, limiter=rendering)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+
+    async def health(_: web.Request) -> web.Response:
+        return verdict(None)
+
+    async def readiness(_: web.Request) -> web.Response:
+        return verdict(extender.problem)
+
+    return [web.get("/metrics", scrape), web.get("/healthz", health), web.get("/readyz", readiness)]
+
+
+def application(routes: list[web.RouteDef]) -> web.Application:
+    app = web.Application(client_max_size=LARGEST_REQUEST_BYTES)
+    app.add_routes(routes)
+    return app

@@ -1,0 +1,79 @@
+"""Wiring for the scheduler."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+from collections.abc import Collection
+from contextlib import AsyncExitStack
+from ssl import SSLContext
+from typing import NamedTuple
+
+import anyio
+from aiohttp.web import RouteDef
+
+from vgpud import listening
+from vgpud.config import Address
+from vgpud.core.needs import Policy
+from vgpud.errors import VgpudError
+from vgpud.kube import access, client
+from vgpud.scheduler import routes
+from vgpud.scheduler.extender import Extender
+from vgpud.telemetry import logs
+
+log = logging.getLogger(__name__)
+
+
+class Webhook(NamedTuple):
+    namespace: str
+    name: str
+    address: Address
+    scheduler_name: str
+
+
+class Options(NamedTuple):
+    listen: Address
+    metrics_listen: Address | None
+    node_policy: Policy
+    metric_names: Collection[str]
+    webhook: Webhook | None
+    log_level: str
+
+
+def serve(options: Options) -> None:
+    logs.configure(options.log_level)
+    # The books are many small objects with no cycles, and a full collection would stall a filter.
+    gc.set_threshold(50_000, 20, 1000)
+    try:
+        anyio.run(_run, options, access.find(os.environ))
+    except* VgpudError as failures:
+        raise failures.exceptions[0] from None
+
+
+async def _run(options: Options, cluster: access.Access) -> None:
+    async with AsyncExitStack() as stack:
+        api = await stack.enter_async_context(client.connect(cluster))
+        tasks = await stack.enter_async_context(anyio.create_task_group())
+        extender = Extender(api, options.node_policy)
+        reports = routes.reports(extender, options.metric_names)
+        sites: list[tuple[Address, list[RouteDef], SSLContext | None]] = [
+            (options.listen, routes.verbs(extender) + reports, None)
+        ]
+        if options.metrics_listen:
+            sites.append((options.metrics_listen, reports, None))
+        if wanted := options.webhook:
+            from vgpud.scheduler import webhook  # only this needs cryptography
+
+            identity = webhook.Identity(wanted.name, wanted.namespace, wanted.address)
+            sites.append((wanted.address, [webhook.route(wanted.scheduler_name)], identity.tls))
+            tasks.start_soon(identity.announce, api)
+        for address, served, tls in sites:
+            listener = stack.enter_context(listening.tcp(address))
+            await stack.enter_async_context(
+                listening.serving(routes.application(served), listener, tls)
+            )
+            paths = " ".join(each.path for each in served)
+            log.info("serving %s at %s", paths, Address(*listener.getsockname()[:2]))
+        tasks.start_soon(listening.cancel_on_signal, tasks.cancel_scope)
+        await extender.run()

@@ -1,0 +1,140 @@
+"""Routes GPU pods to our scheduler, in a cluster that has no MutatingAdmissionPolicy.
+
+It makes its own certificate at each start and tells the API server, so no key is ever stored.
+"""
+
+from __future__ import annotations
+
+import base64
+import ipaddress
+import logging
+import os
+import ssl
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from http import HTTPStatus
+from typing import Any
+
+import anyio
+import msgspec
+from aiohttp import web
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from msgspec import Struct
+
+from vgpud.config import Address
+from vgpud.core.units import printable
+from vgpud.kube.client import ApiError, Client
+from vgpud.kube.objects import Pod
+from vgpud.listening import json_answer
+from vgpud.scheduler.claims import RESOURCES
+
+log = logging.getLogger(__name__)
+
+ROUTE = "/mutate"
+CHECK_SECONDS = 5.0
+COUNT = "nvidia.com/gpu"
+_IMPLYING_A_CARD = {"nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "nvidia.com/gpucores"}
+
+
+class _Request(Struct):
+    uid: str
+    object: Pod
+
+
+class _Review(Struct):
+    request: _Request
+
+
+def _edits(pod: Pod, scheduler_name: str) -> Iterator[dict[str, str]]:
+    spec, has_gpu = pod.spec, False
+    for kind, containers in (
+        ("initContainers", spec.init_containers),
+        ("containers", spec.containers),
+    ):
+        for index, container in enumerate(containers):
+            limits = container.resources.limits.keys()
+            has_gpu = has_gpu or bool(limits & RESOURCES.keys())
+            if limits & _IMPLYING_A_CARD and COUNT not in limits:
+                path = f"/spec/{kind}/{index}/resources/limits/{COUNT.replace('/', '~1')}"
+                yield {"op": "add", "path": path, "value": "1"}
+    if has_gpu and not spec.node_name and spec.scheduler_name in ("", "default-scheduler"):
+        yield {"op": "add", "path": "/spec/schedulerName", "value": scheduler_name}
+
+
+def route(scheduler_name: str) -> web.RouteDef:
+    async def mutate(request: web.Request) -> web.Response:
+        try:
+            asked = msgspec.json.decode(await request.read(), type=_Review).request
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            return json_answer({"message": str(error)}, HTTPStatus.BAD_REQUEST)
+        verdict: dict[str, object] = {"uid": asked.uid, "allowed": True}
+        if edits := list(_edits(asked.object, scheduler_name)):
+            verdict |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(edits)}
+        review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
+        return json_answer(review | {"response": verdict})
+
+    return web.post(ROUTE, mutate)
+
+
+class Identity:
+    """`name` is the MutatingWebhookConfiguration's and the Service's."""
+
+    def __init__(self, name: str, namespace: str, address: Address) -> None:
+        self._path = f"/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/{name}"
+        self._url = f"https://{address}{ROUTE}"
+        key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+        subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "vgpud")])
+        hosts = (
+            x509.DNSName(f"{name}.{namespace}.svc"),
+            x509.IPAddress(ipaddress.ip_address(address.host)),
+        )
+        certificate = (
+            x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
+            .not_valid_before(now - timedelta(days=1))
+            .not_valid_after(now + timedelta(days=3650))
+            .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
+            .sign(key, hashes.SHA256())
+            .public_bytes(serialization.Encoding.PEM)
+        )
+        self._bundle = base64.b64encode(certificate).decode()
+        secret = key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        with os.fdopen(os.memfd_create("chain"), "wb", buffering=0) as chain:
+            chain.write(certificate + secret)
+            self.tls.load_cert_chain(f"/proc/self/fd/{chain.fileno()}")
+
+    async def announce(self, client: Client) -> None:
+        """Again and again, since an upgrade of the chart may undo it."""
+        problem = None
+        while True:
+            try:
+                found: dict[str, Any] = await client.get(self._path, dict)
+                if (wanted := self._hooks(found.get("webhooks") or [])) != found.get("webhooks"):
+                    version = {"resourceVersion": found["metadata"]["resourceVersion"]}
+                    await client.patch(self._path, {"metadata": version, "webhooks": wanted})
+                problem = None
+            except ApiError as error:
+                if not problem:
+                    log.warning("can't announce the webhook: %s", printable(str(error)))
+                problem = error
+            await anyio.sleep(1 if problem else CHECK_SECONDS)
+
+    def _hooks(self, now: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Some API servers reach only Services, and some only pods. Once one hook has edited a pod,
+        the other does not match it."""
+        trust = {"caBundle": self._bundle}
+        return [
+            hook
+            for each in now
+            if "service" in each["clientConfig"]
+            for hook in (
+                each | {"clientConfig": each["clientConfig"] | trust},
+                each | {"name": "by-pod.vgpud.io", "clientConfig": {"url": self._url} | trust},
+            )
+        ]
