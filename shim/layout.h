@@ -30,6 +30,13 @@ struct file_header {
     uint32_t length;
 };
 
+// The daemon's own counters, which no shim reads.
+struct bill {
+    uint64_t gpu_ns;
+    uint64_t charged_ns; // the ledger's, when it was last added to gpu_ns
+    uint64_t lent_ns;    // the part of gpu_ns that was beyond the guarantee
+};
+
 struct policy_card {
     CUuuid uuid;
     _Atomic uint64_t memory_limit_bytes;
@@ -37,8 +44,8 @@ struct policy_card {
     _Atomic uint32_t rate_ppm; // at which the bucket fills now
     _Atomic uint32_t fit_ppm;  // scales every charge, so that the card's charges match its use
     _Atomic uint32_t manners;  // toward a tenant of higher priority that is at work
-    uint64_t unmetered_ns;     // the daemon's own count of GPU time that no shim timed
-    uint8_t spare[80];
+    struct bill bill;
+    uint8_t spare[64];
 };
 
 struct policy_process {

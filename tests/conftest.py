@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.api_server import ApiServer
+from tests.support.collector import Collector
 from tests.support.program import Program
 from tests.support.tenants import StillTenant
 from tools import native
@@ -95,6 +96,11 @@ def run(node, stack):
 @pytest.fixture
 def api(stack, tmp_path):
     return stack.enter_context(closing(ApiServer(tmp_path / "kubeconfig")))
+
+
+@pytest.fixture
+def collector(stack):
+    return stack.enter_context(closing(Collector()))
 
 
 @pytest.fixture(scope="session")

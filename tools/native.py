@@ -49,6 +49,7 @@ CUDA = _library("sim/libcuda.so.1", (_ENGINE, "simulator/cuda/*.c"), "simulator"
 NVML = _library("sim/libnvidia-ml.so.1", (_ENGINE, "simulator/nvml/*.c"), "simulator")
 CONTROL = _library("libvgpusim.so", (_ENGINE, "simulator/control.c"), "simulator")
 LOAD = Target("vgpud-load", ("simulator/workloads/load.c",), "simulator")
+PROBE = Target("vgpud-probe", ("simulator/workloads/probe.c",), "simulator")
 CALLS = Target("calls", ("benchmarks/calls/*.c",), "simulator", ("-ldl", "-lpthread"))
 LIBRARIES = (SHIM, CUDA, NVML, CONTROL)
 
@@ -94,7 +95,8 @@ def build_all(directory: Path, compiler: Sequence[str] = zig()) -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for targets in (LIBRARIES, _old_drivers()):
             list(pool.map(lambda target: build(target, directory, compiler), targets))
-    build(LOAD, directory, compiler, [directory / CUDA.output])
+    for program in (LOAD, PROBE):
+        build(program, directory, compiler, [directory / CUDA.output])
 
 
 if __name__ == "__main__":

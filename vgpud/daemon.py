@@ -17,7 +17,6 @@ from vgpud import listening, paths, systemd
 from vgpud.api import admin, public
 from vgpud.config import Address, Config
 from vgpud.core.environment import Environment
-from vgpud.core.units import printable
 from vgpud.errors import DriverError, UsageError, VgpudError
 from vgpud.gpu.monitor import Monitor
 from vgpud.node.node import Node, Senses
@@ -46,7 +45,7 @@ _NO_DRIVER_FIX = (
 
 def serve(config: Config, read_again: Callable[[], Config]) -> None:
     """Returns after SIGTERM or SIGINT. Tenants run on, and the next start takes them up."""
-    logs.configure(config.log_level)
+    logs.configure(config.log_level, config.log_format)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # two for each tenant
     with ExitStack() as stack:
@@ -142,10 +141,10 @@ async def _reload_on(
         try:
             config, unheeded = settings.reloaded(node.config, read_again())
         except UsageError as error:
-            log.error("the config is refused, and the old one stays: %s", printable(str(error)))
+            log.error("the config is refused, and the old one stays: %s", error)
         else:
             node.reconfigure(config)
-            logs.configure(config.log_level)
+            logs.configure(config.log_level, config.log_format)
             log.info("reloaded the config")
             if unheeded:
                 log.warning("restart vgpud to change %s", ", ".join(unheeded))

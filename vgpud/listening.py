@@ -9,14 +9,15 @@ import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from http import HTTPStatus
 
 import anyio
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from vgpud import systemd
+from vgpud import spans, systemd
 from vgpud.config import Address
 from vgpud.errors import VgpudError
 
@@ -50,6 +51,14 @@ async def serving(
     finally:
         with anyio.CancelScope(shield=True):
             await runner.cleanup()
+
+
+@web.middleware
+async def joining_traces(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A caller that is traced hears of us."""
+    parent = request.headers.get(spans.HEADER)
+    with spans.under(parent, f"{request.method} {request.path}") if parent else nullcontext():
+        return await handler(request)
 
 
 async def cancel_on_signal(scope: anyio.CancelScope) -> None:

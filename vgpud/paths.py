@@ -12,6 +12,7 @@ SHIM = NATIVE / "libvgpu.so"
 SIMULATOR_DRIVER = NATIVE / "sim"
 SIMULATOR_CONTROL = NATIVE / "libvgpusim.so"
 SAMPLE_LOAD = NATIVE / "vgpud-load"
+PROBE = NATIVE / "vgpud-probe"
 
 SYSTEM_RUN_DIR = Path("/run/vgpud")
 SYSTEM_STATE_DIR = Path("/var/lib/vgpud")

@@ -3,27 +3,21 @@
 import os
 import signal
 import socket
-import subprocess
 
 import pytest
 
 from tests.support.commands import fetch, metrics, tenant_named
 from tests.support.driver import CONTEXT, GIB, MIB, MS, OK, OUT_OF_MEMORY
+from tests.support.loads import load
 from tests.support.program import eventually
 from vgpud import paths
+from vgpud.store import layout
 
 pytestmark = pytest.mark.quiet
 
 
 def card_of(node, name):
     return tenant_named(node, name).cards[0]
-
-
-def load(node, flags, shape="--kernel-us 1000"):
-    command = [paths.SAMPLE_LOAD, "--seconds", "120", *shape.split()]
-    program = node.run(flags.split(), command, stdout=subprocess.PIPE)
-    assert program.stdout.readline()
-    return program
 
 
 def shares_of(node, *programs, seconds=4):
@@ -199,3 +193,31 @@ def test_a_signal_ends_the_daemon_cleanly_and_no_tenant(node, run, ending):
         os.kill(child, 0)
     assert "Traceback" not in node.log.read_text()
     assert program.fill() == GIB - CONTEXT
+
+
+def test_gpu_seconds_are_good_to_bill_by_and_a_tenant_can_not_lower_them(node):
+    shapes = {"fixed --cores 20": "--kernel-us 5000", "lent --cores 20 --max-cores 100": ""}
+    programs = [load(node, f"--name {flags}", shape) for flags, shape in shapes.items()]
+    shares_of(node, *programs, seconds=1)
+
+    def reading():
+        return node.machine.truth(), [card_of(node, name) for name in ("fixed", "lent")]
+
+    first, before = reading()
+    shares_of(node, *programs, seconds=5)
+    last, after = reading()
+    true = [(last.of(each.pid).gpu_ns - first.of(each.pid).gpu_ns) / 1e9 for each in programs]
+    billed = [new.gpu_seconds - old.gpu_seconds for old, new in zip(before, after, strict=True)]
+    assert billed == pytest.approx(true, abs=0.3)
+    lent = [new.lent_seconds - old.lent_seconds for old, new in zip(before, after, strict=True)]
+    assert lent == pytest.approx([0, true[1] - true[0]], abs=0.5)
+
+    ledger = node.run_dir / "tenants" / tenant_named(node, "lent").id / "ledger"
+    with ledger.open("r+b") as file:
+        os.pwrite(
+            file.fileno(),
+            bytes(8),
+            layout.Ledger.cards.offset + layout.LedgerCard.charged_ns.offset,
+        )
+    shares_of(node, *programs, seconds=0.1)
+    assert card_of(node, "lent").gpu_seconds > after[1].gpu_seconds

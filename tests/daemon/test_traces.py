@@ -1,42 +1,88 @@
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import json
+import shutil
+import socket
+from contextlib import closing
 
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from tests.support.collector import OUTSIDE, OUTSIDE_TRACE
+from tests.support.commands import free_port, kill_daemon, metrics, vgpud
+from tests.support.program import Program, eventually
+from tests.support.terminal import Terminal
+from vgpud.core.share import Change, Request
+from vgpud.sandbox import VGPUD, Sandbox
 
-from tests.support.commands import vgpud
-from tests.support.program import eventually
-from vgpud.sandbox import Sandbox
+
+def test_one_story_from_admission_to_release_through_a_restart(stack, collector):
+    node = stack.enter_context(Sandbox(collector.variables | {"VGPUD_LOG_FORMAT": "json"}))
+    prefix = [*VGPUD, "run", "--name", "t", "--cores", "30", "--"]
+    program = Program(node.environment | {"TRACEPARENT": OUTSIDE}, prefix)
+    stack.enter_context(closing(program)).opened()
+    start = ["POST /v1/run", "admit"]
+    assert collector.lineage("placement") == [*start, "placement"]
+    assert collector.lineage("first GPU use") == [*start, "first GPU use"]
+    kill_daemon(node)
+    node.start_daemon()
+    node.client.resize(Change("t", cores=40))
+    program.kill()
+    assert collector.lineage("resize") == [*start, "resize"]
+    assert collector.lineage("release") == [*start, "release"]
+    lines = [json.loads(each) for each in node.log.read_text().splitlines()]
+    told = [each["message"].split()[0] for each in lines if each.get("trace_id") == OUTSIDE_TRACE]
+    assert told == ["admitted", "resized", "released"]
+
+    vgpud("run", "--memory", "1Ti", "true", env=node.environment)
+    eventually(lambda: "does not fit" in collector.span("admit").status.message)
 
 
-def test_admission_refusal_and_release_reach_a_collector(stack):
-    batches = []
+def test_a_tick_is_traced_only_when_it_fails_or_is_slow(stack, collector):
+    node = stack.enter_context(Sandbox(collector.variables))
+    eventually(lambda: metrics(node)["vgpud_ticks_total"] > 3)
+    assert len(collector.spans) <= metrics(node)["vgpud_slow_ticks_total"]
+    node.daemon.terminate()
+    node.daemon.wait()
+    sabotage = (
+        "from vgpud.node.registry import Registry as R; "
+        "from vgpud.node import node; from vgpud import cli; "
+        "sweep = R.sweep; R.sweep = lambda s: 1 / 0 if s.tenants else sweep(s); "
+        "node.SWEEP_TICKS = 5; cli.main()"
+    )
+    with node.log.open("w") as log:
+        node.spawn([VGPUD[0], "-c", sabotage, "serve"], stderr=log)
+    eventually(lambda: vgpud("create", "t", env=node.environment).returncode == 0)
+    eventually(lambda: metrics(node)["vgpud_failed_ticks_total"] > 1)
+    assert collector.span("tick").status.message == "division by zero"
+    assert node.log.read_text().count("a tick failed") == 1
 
-    class Collector(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            batches.extend(ExportTraceServiceRequest.FromString(body).resource_spans)
-            self.send_response(200)
-            self.end_headers()
 
-    server = stack.enter_context(HTTPServer(("127.0.0.1", 0), Collector))
-    threading.Thread(target=server.serve_forever).start()
-    stack.callback(server.shutdown)
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    with Sandbox({"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "no_proxy": "*"}) as node:
-        vgpud("run", "--name", "fits", "--cores", "30", "--", "true", env=node.environment)
-        eventually(lambda: not node.client.status().tenants)
-        vgpud("run", "--name", "huge", "--memory", "1Ti", "--", "true", env=node.environment)
-
-    def attribute(holder, key):
-        return next(each.value.string_value for each in holder.attributes if each.key == key)
-
-    assert attribute(batches[0].resource, "service.name") == "vgpud"
-    spans = {
-        (span.name, attribute(span, "vgpud.tenant")): span
-        for batch in batches
-        for scope in batch.scope_spans
-        for span in scope.spans
+def test_a_collector_that_never_answers_holds_nothing_up(stack):
+    hole = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{hole.getsockname()[1]}",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "600",
+        "OTEL_BSP_MAX_QUEUE_SIZE": "16",
+        "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "8",
+        "no_proxy": "*",
     }
-    assert set(spans) == {("admit", "fits"), ("release", "fits"), ("admit", "huge")}
-    assert spans["release", "fits"].parent_span_id == spans["admit", "fits"].span_id
-    assert "does not fit" in spans["admit", "huge"].status.message
+    node = stack.enter_context(Sandbox(variables))
+    for _ in range(40):
+        node.client.create(Request("t", cores=1))
+        node.client.remove("t")
+    node.daemon.terminate()
+    assert node.daemon.wait(20) == 0
+    assert node.log.read_text().lower().count("queue") == 1  # it is full, and spans are dropped
+
+
+def test_the_opentelemetry_collectors_own_receiver_takes_them(stack, needs):
+    viewer, port = needs(shutil.which("otel-tui"), "otel-tui"), free_port()
+    flags = [
+        "--host=127.0.0.1",
+        f"--http={port}",
+        f"--grpc={free_port()}",
+        "--disable-internal-metrics",
+    ]
+    screen = stack.enter_context(closing(Terminal([viewer, *flags], {}, 200, 50)))
+    screen.showing("Traces")
+    endpoint = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}", "no_proxy": "*"}
+    with Sandbox(endpoint | {"OTEL_SERVICE_NAME": "shared-gpus"}) as node:
+        node.client.create(Request("t"))
+    screen.showing("shared-gpus")
+    screen.showing("admit")

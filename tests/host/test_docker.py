@@ -160,3 +160,12 @@ def test_compose_takes_the_override_file(node_on, docker, flag, tmp_path):
     done = subprocess.run(run, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[0])["held_bytes"] >> 20 == ALL_OF_IT
+
+
+def test_a_containers_start_is_in_its_tenants_trace(stack, flag, docker, collector):
+    node = stack.enter_context(
+        Sandbox(collector.variables | {"VGPUD_RUNTIMES": f"docker:{flag('--docker')}"})
+    )
+    vgpud("create", "t", "--cores", "30", env=node.environment, check=True)
+    docker.start(vgpud("flags", "t", env=node.environment).stdout.split())
+    assert collector.lineage("docker list pids") == ["admit", "start", "docker list pids"]

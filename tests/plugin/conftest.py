@@ -125,8 +125,10 @@ def kubelet(stack):
 def serve(stack, api, kubelet):
     api.put("nodes", {"metadata": {"name": "n", "uid": "node"}})
 
-    def start(**plugin):
-        variables = {f"VGPUD_PLUGIN_{key.upper()}": str(value) for key, value in plugin.items()}
+    def start(more=(), **plugin):
+        variables = dict(more) | {
+            f"VGPUD_PLUGIN_{key.upper()}": str(value) for key, value in plugin.items()
+        }
         variables |= {
             "VGPUD_KUBERNETES": "true",
             "VGPUD_NODE_NAME": "n",

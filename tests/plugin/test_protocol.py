@@ -3,6 +3,7 @@ import socket
 
 import pytest
 
+from tests.support.collector import OUTSIDE, OUTSIDE_TRACE
 from tests.support.commands import (
     assert_one_line,
     fetch,
@@ -256,3 +257,14 @@ def test_a_cluster_that_can_not_be_found_is_one_line(tmp_path, content, words):
         "serve", "--simulate", "--kubernetes", *flags, env=clean_environment() | variables
     )
     assert_one_line(result, 2, words)
+
+
+def test_a_pods_story_joins_the_schedulers_trace(serve, kubelet, api, arrive, collector):
+    serve(collector.variables)
+    traced = pod()
+    traced["metadata"]["annotations"]["vgpud.io/traceparent"] = OUTSIDE
+    kubelet.before_start(kubelet.allocate(*arrive(traced))[0])
+    api.delete("pods", "p")
+    assert collector.lineage("release") == ["placement", "allocate", "admit", "release"]
+    assert collector.span("release").trace_id.hex() == OUTSIDE_TRACE
+    assert collector.lineage("v1.PodResourcesLister/List")[0] == "GetPreferredAllocation"

@@ -22,10 +22,10 @@ from vgpud.sandbox import VGPUD, clean_environment, stop
 
 
 class Scheduler:
-    def __init__(self, api, stack, *flags):
+    def __init__(self, api, stack, flags, more):
         self.api = api
         command = [*VGPUD, "scheduler", "--listen=127.0.0.1:0", *flags]
-        variables = clean_environment() | {"KUBECONFIG": str(api.kubeconfig)}
+        variables = clean_environment() | {"KUBECONFIG": str(api.kubeconfig)} | dict(more)
         self.process = subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True)
         stack.enter_context(self.process)
         stack.callback(stop, self.process)
@@ -64,11 +64,11 @@ class Scheduler:
 
 @pytest.fixture
 def serve(api, stack):
-    def start(*nodes, flags=()):
+    def start(*nodes, flags=(), more=()):
         for each in nodes:
             each["metadata"]["uid"] = each["metadata"]["name"]
             api.put("nodes", each)
-        return Scheduler(api, stack, *flags)
+        return Scheduler(api, stack, flags, more)
 
     return start
 
@@ -229,3 +229,10 @@ def test_bad_usage(api):
     variables = clean_environment() | {"KUBECONFIG": str(api.kubeconfig)}
     taken = f"127.0.0.1:{api.server_port}"
     assert_one_line(vgpud("scheduler", "--listen", taken, env=variables), 1, "in use")
+
+
+def test_a_bind_hands_its_trace_to_the_node(serve, api, collector):
+    serve(node_object("n"), more=collector.variables).bind(pod(), "n")
+    assert collector.lineage("POST binding") == ["bind", "POST binding"]
+    handed = api.objects["pods"]["p"]["metadata"]["annotations"]["vgpud.io/traceparent"]
+    assert collector.span("bind").span_id.hex() in handed

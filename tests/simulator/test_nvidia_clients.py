@@ -1,6 +1,6 @@
-import pytest
-
 """NVIDIA's own pynvml and cuda-bindings, which share no declaration with us."""
+
+import pytest
 
 from tests.support.driver import CONTEXT, GIB, MIB, MS
 from tests.support.program import eventually

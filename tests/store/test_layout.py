@@ -63,6 +63,7 @@ def test_version_1_keeps_its_sizes():
     """Running containers hold these for as long as they live."""
     assert {each.__name__: ctypes.sizeof(each) for each in STRUCTS} == {
         "FileHeader": 16,
+        "Bill": 24,
         "PolicyCard": 128,
         "PolicyProcess": 16,
         "Policy": 2176,
@@ -78,7 +79,8 @@ def test_version_1_keeps_every_field_in_its_place():
     released = {
         layout.Policy: "confirmed 16 card_count 20 metered 24 heartbeat_ns 32 cards 128",
         layout.PolicyCard: "uuid 0 memory_limit_bytes 16 ceiling_ppm 24 rate_ppm 28 fit_ppm 32 "
-        "manners 36 unmetered_ns 40",
+        "manners 36 bill 40",
+        layout.Bill: "gpu_ns 0 charged_ns 8 lent_ns 16",
         layout.PolicyProcess: "hidden 0 own_ppm 8",
         layout.Ledger: "slot_span 16 unknown_entry_points 20 cards 128",
         layout.LedgerCard: "charged_ns 24 throttled_ns 32 estimated_batches 48 "

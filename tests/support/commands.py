@@ -1,6 +1,7 @@
 """Running `vgpud`, and asking a daemon over HTTP."""
 
 import http.client
+import socket
 import subprocess
 from contextlib import closing
 
@@ -52,3 +53,8 @@ def source_named(node, name):
 def kill_daemon(node):
     node.daemon.kill()
     node.daemon.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

@@ -71,7 +71,10 @@ def application(node: Node) -> web.Application:
         node.admission.remove(asked.name)
         return json_answer(asked)
 
-    app = web.Application(client_max_size=wire.LARGEST_REQUEST_BYTES, middlewares=[_refusals])
+    app = web.Application(
+        client_max_size=wire.LARGEST_REQUEST_BYTES,
+        middlewares=[listening.joining_traces, _refusals],
+    )
     app.add_routes(
         [
             web.get(wire.STATUS, status),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import http.client
+import os
 import socket
 from contextlib import closing
 from http import HTTPStatus
@@ -72,7 +73,9 @@ class Client:
                 connection.sock.settimeout(PATIENCE_SECONDS)
                 with paths.socket_address(self._run_dir) as address:
                     connection.sock.connect(address)
-                connection.request(method, route, body)
+                parent = os.environ.get("TRACEPARENT", "")
+                is_sound = parent and parent.isascii() and parent.isprintable()
+                connection.request(method, route, body, {"traceparent": parent} if is_sound else {})
                 response = connection.getresponse()
                 return response.status, response.read()
         except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):

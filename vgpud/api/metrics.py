@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import Metric
+from prometheus_client import Metric, ProcessCollector
 
 from vgpud.core.snapshot import CardStatus, Snapshot, TenantCardStatus, TenantStatus
 from vgpud.telemetry.series import Series, families
@@ -15,8 +15,20 @@ def _ratio(percent: float | None) -> float | None:
 
 
 # fmt: off
+DAEMON_SERIES: Sequence[Series[Snapshot]] = (
+    ("tick_seconds", "How long the last tick took.", lambda s: s.tick_seconds),
+    ("ticks_total", "Ticks that did work.", lambda s: s.counts.ticks),
+    ("ticks_seconds_total", "The time that they took.", lambda s: s.counts.tick_seconds),
+    ("slow_ticks_total", "Ticks that took over 100 ms.", lambda s: s.counts.slow_ticks),
+    ("failed_ticks_total", "Ticks that raised an error.", lambda s: s.counts.failed_ticks),
+    ("admissions_total", "Tenants admitted.", lambda s: s.counts.admissions),
+    ("refused_admissions_total", "Requests by run or create that were refused.",
+     lambda s: s.counts.refusals),
+    ("pods_waiting", "Pods on the node that have no share yet.", lambda s: len(s.waiting)),
+)
 CARD_SERIES: Sequence[Series[CardStatus]] = (
     ("gpu_healthy", "1 if the card answers and takes new tenants.", lambda c: c.healthy),
+    ("gpu_xids_total", "Critical Xids.", lambda c: c.xids),
     ("gpu_memory_bytes", "Memory that programs can have.", lambda c: c.memory_total_bytes),
     ("gpu_memory_used_bytes", "Memory in use, by NVML.", lambda c: c.memory_used_bytes),
     ("gpu_memory_reserved_bytes", "Memory promised to tenants.", lambda c: c.memory_reserved_bytes),
@@ -38,6 +50,7 @@ SHARE_SERIES: Sequence[Series[TenantCardStatus]] = (
     ("tenant_cores_allowed_ratio", "Time it may have now, loans included.",
      lambda s: _ratio(s.cores_allowed)),
     ("tenant_gpu_seconds_total", "GPU time charged.", lambda s: s.gpu_seconds),
+    ("tenant_lent_seconds_total", "GPU time beyond its guarantee.", lambda s: s.lent_seconds),
     ("tenant_throttled_seconds_total", "Time in which a launch was held back to repay a debt.",
      lambda s: s.throttled_seconds),
     ("tenant_refused_allocations_total", "Allocations refused at the limit.",
@@ -77,11 +90,10 @@ def collect(now: Snapshot) -> Iterator[Metric]:
         ("version", "simulated"),
         [((now.version, str(now.simulated).lower()), now)],
     )
-    yield from families(
-        [("tick_seconds", "How long the last tick took.", lambda s: s.tick_seconds)],
-        (),
-        [((), now)],
-    )
+    yield from families(DAEMON_SERIES, (), [((), now)])
+    yield from ProcessCollector(registry=None).collect()
+    names = [((card.uuid, card.name), card) for card in now.cards]
+    yield from families([("gpu_info", "Always 1.", lambda _: 1)], ("gpu_uuid", "model"), names)
     yield from families(
         [("source_up", "1 if this source of facts answers.", lambda s: s.up)],
         ("source",),
@@ -99,17 +111,6 @@ def collect(now: Snapshot) -> Iterator[Metric]:
         [(labels, card) for labels, _, card in shares],
     )
     yield from families(TENANT_SERIES, TENANT_LABELS, [(_labels(t), t) for t in ours])
-    yield from families(
-        [
-            (
-                "pods_waiting",
-                "Pods on the node that have no share yet.",
-                lambda s: len(s.waiting),
-            )
-        ],
-        (),
-        [((), now)],
-    )
     yield from families(
         [("hami_cache_readable", "0 if its figures can't be read.", lambda t: not t.problem)],
         ("tenant",),

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import time
+from collections.abc import Iterable
 
 from aiohttp import web
+from prometheus_client import Metric
 
 from vgpud.api import metrics
+from vgpud.api.other_names import as_gpu_manager, as_hami
 from vgpud.listening import verdict
 from vgpud.node.node import Node
 from vgpud.telemetry.series import CONTENT_TYPE, exposition
@@ -16,15 +20,27 @@ STALLED_SECONDS = 5.0
 NEEDED_SOURCES = ("nvml", "kubelet")
 
 
+def _exposed(found: Iterable[Metric]) -> web.Response:
+    return web.Response(body=exposition(found), headers={"Content-Type": CONTENT_TYPE})
+
+
 def application(node: Node) -> web.Application:
     def stalled() -> str | None:
         age = time.monotonic() - node.ticked_at
         return f"the last tick was {age:.0f} s ago" if age > STALLED_SECONDS else None
 
     async def scrape(_: web.Request) -> web.Response:
-        return web.Response(
-            body=exposition(metrics.collect(node.snapshot)), headers={"Content-Type": CONTENT_TYPE}
-        )
+        now, names = node.snapshot, node.config.metric_names
+        found = [metrics.collect(now)]
+        found += [
+            as_hami(now, old=each != "hami") for each in ("hami", "hami-old") if each in names
+        ]
+        return _exposed(itertools.chain(*found))
+
+    async def scrape_as_gpu_manager(_: web.Request) -> web.Response:
+        if "gpu-manager" not in node.config.metric_names:
+            raise web.HTTPNotFound(text="add gpu-manager to metric_names, or scrape /metrics\n")
+        return _exposed(as_gpu_manager(node.snapshot))
 
     async def health(_: web.Request) -> web.Response:
         return verdict(stalled())
@@ -37,6 +53,11 @@ def application(node: Node) -> web.Application:
 
     app = web.Application()
     app.add_routes(
-        [web.get("/metrics", scrape), web.get("/healthz", health), web.get("/readyz", readiness)]
+        [
+            web.get("/metrics", scrape),
+            web.get("/metric", scrape_as_gpu_manager),
+            web.get("/healthz", health),
+            web.get("/readyz", readiness),
+        ]
     )
     return app

@@ -9,23 +9,11 @@ from typing import NoReturn
 import click
 
 from vgpud import __version__
+from vgpud.cli.examples import EXAMPLES
 from vgpud.core.units import printable
 from vgpud.errors import VgpudError
 
-COMMANDS = (
-    "demo",
-    "serve",
-    "run",
-    "create",
-    "flags",
-    "remove",
-    "status",
-    "set",
-    "check-config",
-    "shim-path",
-    "scheduler",
-    "clean-nodes",
-)
+COMMANDS = tuple(EXAMPLES)
 INTERRUPTED = 130
 
 
@@ -38,13 +26,18 @@ class _Commands(click.Group):
             return None
         module = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}")
         command: click.Command = module.command
+        # To click, \b keeps the lines as they are.
+        command.epilog = "\b\nExamples:\n  " + "\n  ".join(EXAMPLES[cmd_name])
         return command
 
 
 @click.group("vgpud", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def vgpud() -> None:
-    """Share a GPU: each tenant gets its own memory and its own part of the GPU's time."""
+    """Share a GPU: each tenant gets its own memory and its own part of the GPU's time.
+
+    Start with `vgpud demo`, which needs no GPU. Each command's --help ends with examples.
+    """
 
 
 def _accepted(context: click.Context | None) -> str:

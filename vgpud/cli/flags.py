@@ -17,7 +17,7 @@ _UNSAFE = re.compile(r"""[\s*?\[\\",]""")
 
 
 @click.command("flags")
-@click.argument("name")
+@options.tenant_name
 @click.option(
     "--compose",
     "services",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from vgpud import paths
 from vgpud.api.client import Client
 from vgpud.core.share import Request, parse_priority, parse_weight
 from vgpud.core.units import parse_cores, parse_size
-from vgpud.errors import UsageError
+from vgpud.errors import UsageError, VgpudError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,6 +30,18 @@ daemon_client = click.option(
     callback=_client,
     help="The daemon's run directory.",
 )
+
+
+def _tenants(context: click.Context, _argument: click.Parameter, begun: str) -> list[str]:
+    try:
+        names = [each.name for each in context.params["client"].status().tenants]
+    except (VgpudError, KeyError):
+        return []
+    # A shell would take any other for part of a command.
+    return [each for each in names if each.startswith(begun) and shlex.quote(each) == each]
+
+
+tenant_name = click.argument("name", shell_complete=_tenants)
 gpus = click.option(
     "--gpu",
     "gpus",

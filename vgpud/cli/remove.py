@@ -7,7 +7,7 @@ from vgpud.cli import options
 
 
 @click.command("remove")
-@click.argument("name")
+@options.tenant_name
 @options.daemon_client
 def command(client: Client, name: str) -> None:
     """Remove a tenant that `create` made. It is refused while a container uses it."""

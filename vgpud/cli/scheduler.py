@@ -54,6 +54,9 @@ def _address(_context: click.Context, flag: click.Parameter, text: str | None) -
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
 )
+@click.option(
+    "--log-format", type=click.Choice(["text", "json"], case_sensitive=False), default="text"
+)
 def command(
     listen: Address,
     metrics_listen: Address | None,
@@ -63,6 +66,7 @@ def command(
     webhook_listen: Address | None,
     scheduler_name: str,
     log_level: str,
+    log_format: str,
 ) -> None:
     """Run the extender that sends each pod to a card where it fits.
 
@@ -81,4 +85,6 @@ def command(
             ) from None
         hook = service.Webhook(namespace, name, address, scheduler_name)
     policy = Policy(node_policy)
-    service.serve(service.Options(listen, metrics_listen, policy, metric_names, hook, log_level))
+    service.serve(
+        service.Options(listen, metrics_listen, policy, metric_names, hook, log_level, log_format)
+    )

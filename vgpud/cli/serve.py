@@ -15,6 +15,7 @@ from vgpud import config
 @click.option("--state-dir", metavar="DIR", help="For records and the installed shim.")
 @click.option("--run-dir", metavar="DIR", help="For the socket and tenant files; best a tmpfs.")
 @click.option("--listen", metavar="HOST:PORT", help="For /metrics, /healthz and /readyz.")
+@click.option("--log-format", metavar="text|json", help="Default: text.")
 @click.option("--observe-only", is_flag=True, default=None, help="Report, and admit nobody.")
 @click.option("--kubernetes", is_flag=True, default=None, help="Be the kubelet's device plugin.")
 @click.option(

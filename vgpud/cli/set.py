@@ -11,7 +11,7 @@ from vgpud.errors import UsageError
 
 
 @click.command("set")
-@click.argument("name")
+@options.tenant_name
 @options.share(with_defaults=False)
 @options.daemon_client
 def command(client: Client, name: str, **flags: Any) -> None:

@@ -41,6 +41,8 @@ class Config(Struct, frozen=True):
     log_level: str = "info"
     simulate: bool = False
     simulator: SimulatorConfig = SimulatorConfig()
+    log_format: str = "text"
+    metric_names: tuple[str, ...] = ()
     observe_only: bool = False
     stop_offenders: bool = False
     runtimes: tuple[Endpoint, ...] | None = None
@@ -69,6 +71,8 @@ KEYS = {
     "run_dir": directory("/run/vgpud"),
     "listen": values.ADDRESS,
     "log_level": one_of("debug", "info", "warning", "error"),
+    "log_format": one_of("text", "json"),
+    "metric_names": values.some_of("hami", "hami-old", "gpu-manager"),
     "simulate": SWITCH,
     "observe_only": SWITCH,
     "stop_offenders": SWITCH,
@@ -98,5 +102,5 @@ KEYS = {
 }
 RELOADABLE = (
     *("log_level", "stop_offenders", "placement", "cards", "ignored_xids", "xid_quiet_seconds"),
-    *("plugin.hide_full_cards", "plugin.evict_after_seconds"),
+    *("log_format", "metric_names", "plugin.hide_full_cards", "plugin.evict_after_seconds"),
 )

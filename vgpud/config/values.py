@@ -84,6 +84,11 @@ def items(value: object) -> list[str]:
     return [text(each) for each in listed]
 
 
+def some_of(*choices: str) -> Key:
+    one = one_of(*choices)
+    return Key(f"a list of {one.accepted}", lambda value: tuple(map(one.parse, items(value))))
+
+
 def _runtimes(value: object) -> tuple[Endpoint, ...] | None:
     listed = items(value)
     match [each.lower() for each in listed]:

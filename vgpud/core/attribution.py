@@ -80,7 +80,7 @@ def blend(old: float, new: float, gain: float = SMOOTHING) -> float:
 def own_parts(tenants: Sequence[Sequence[Activity]]) -> list[list[float]]:
     """For each process of each tenant, the part of its contended time in which it had the card."""
     # Each product is taken once, and a member divided out of it again: linear, not quadratic.
-    groups = [_Group.of(processes) for processes in tenants]
+    groups = [_Group.of(processes) for processes in tenants if processes]
     everyone = [math.prod(each) for each in zip(*(group.seen for group in groups), strict=True)]
     parts = []
     for group in groups:
@@ -92,7 +92,8 @@ def own_parts(tenants: Sequence[Sequence[Activity]]) -> list[list[float]]:
                 for p in group.presence
             ]
         )
-    return parts
+    found = iter(parts)
+    return [next(found) if processes else [] for processes in tenants]
 
 
 class _Group(NamedTuple):

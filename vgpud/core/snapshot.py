@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from vgpud.core.share import Priority
 
@@ -37,6 +37,13 @@ class CardStatus(Struct, frozen=True):
     excluded: bool = False
     kept_whole: bool = False
     numa_node: int | None = None
+    xids: int = 0
+
+
+class Refusal(Struct, frozen=True):
+    memory_bytes: int
+    at: float | None
+    """In Unix time; None if it was before this daemon started."""
 
 
 class TenantCardStatus(Struct, frozen=True):
@@ -53,6 +60,12 @@ class TenantCardStatus(Struct, frozen=True):
     throttled_seconds: float
     refused_allocations: int
     estimated_batches: int
+    lent_seconds: float = 0.0
+    throttled_percent: float = 0.0
+    at_work_percent: float = 0.0
+    idle_seconds: float | None = None
+    memory_hidden_bytes: int = 0
+    last_refusal: Refusal | None = None
 
 
 class ContainerStatus(Struct, frozen=True):
@@ -85,6 +98,17 @@ class Waiting(Struct, frozen=True):
     reason: str
 
 
+class Counts(Struct):
+    """Since the daemon started."""
+
+    ticks: int = 0
+    tick_seconds: float = 0.0
+    slow_ticks: int = 0
+    failed_ticks: int = 0
+    admissions: int = 0
+    refusals: int = 0
+
+
 class Snapshot(Struct, frozen=True):
     version: str
     simulated: bool
@@ -95,3 +119,5 @@ class Snapshot(Struct, frozen=True):
     tenants: tuple[TenantStatus, ...]
     observe_only: bool = False
     waiting: tuple[Waiting, ...] = ()
+    node: str = ""
+    counts: Counts = field(default_factory=Counts)

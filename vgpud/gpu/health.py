@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class Health:
         self.rules = rules
         self.suspects: dict[str, tuple[int, int]] = {}
         """Each card that is out for an Xid: the last code, and when it came."""
+        self.xid_counts: Counter[str] = Counter()
         self._known: dict[str, CardSample] = {}
 
     def judge(self, sample: Sample) -> Sample:
@@ -65,6 +67,7 @@ class Health:
         for code in sample.xids:
             if code not in self.rules.ignored_xids:
                 self.suspects[uuid] = code, now_ns
+                self.xid_counts[uuid] += 1
         if uuid not in self.suspects:
             return sample.fault
         code, at_ns = self.suspects[uuid]

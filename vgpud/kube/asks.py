@@ -24,6 +24,8 @@ PREFIX = "vgpud.io/"
 SETTINGS = ("memory", "cores", "max-cores", "weight", "priority")
 CHOSEN_CARDS = "vgpud.io/cards"
 """On a pod, the scheduler's choice for each container. In an allocation, the container's cards."""
+TRACE = "vgpud.io/traceparent"
+"""On a pod, the trace that its story is to join."""
 
 
 class Rules(Struct, frozen=True):
@@ -78,7 +80,7 @@ def wishes_of(pod: Pod, rules: Rules, cards: Sequence[Card]) -> Wishes:
     unheeded += [
         f"{quoted(key)} is unknown: use {PREFIX} and {', '.join(SETTINGS)}, then perhaps .CONTAINER"
         for key in pod.metadata.annotations
-        if asks and key.startswith(PREFIX) and key not in (*known, CHOSEN_CARDS)
+        if asks and key.startswith(PREFIX) and key not in (*known, CHOSEN_CARDS, TRACE)
     ]
     return Wishes(tuple(asks), tuple(unheeded))
 

@@ -11,7 +11,7 @@ import aiohttp
 import anyio
 import msgspec
 
-from vgpud import __version__
+from vgpud import __version__, spans
 from vgpud.errors import PeerError
 from vgpud.kube.access import Access
 
@@ -56,6 +56,7 @@ class Client:
             if token:
                 secret = token.read_text().strip() if isinstance(token, Path) else token
                 headers["Authorization"] = f"Bearer {secret}"
+            headers |= {spans.HEADER: parent} if (parent := spans.current()) else {}
             async with self._session.request(
                 method,
                 server + path,
@@ -76,8 +77,9 @@ class Client:
             return msgspec.json.decode(await response.read(), type=answer)
 
     async def post(self, path: str, body: object) -> None:
-        async with self._request("POST", path, body=body) as response:
-            await response.read()
+        with spans.call(f"POST {path.rpartition('/')[2]}"):
+            async with self._request("POST", path, body=body) as response:
+                await response.read()
 
     async def patch(self, path: str, body: object) -> None:
         async with self._request("PATCH", path, body=body, kind=MERGE_PATCH) as response:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 
 import anyio
 
+from vgpud import spans
 from vgpud.core.units import printable
 from vgpud.kube.client import ApiError, Client
 from vgpud.kube.objects import Object
@@ -23,7 +24,7 @@ class Events:
     def __init__(self, client: Client, host: str) -> None:
         self._client = client
         self._host = host
-        self._queue, self._queued = anyio.create_memory_object_stream[tuple[str, object]](
+        self._queue, self._queued = anyio.create_memory_object_stream[tuple[str, object, str]](
             MOST_QUEUED
         )
         self._said: dict[tuple[str, str], str] = {}
@@ -58,12 +59,13 @@ class Events:
             "count": 1,
         }
         with suppress(anyio.WouldBlock, anyio.ClosedResourceError):
-            self._queue.send_nowait((meta.namespace or "default", event))
+            self._queue.send_nowait((meta.namespace or "default", event, spans.current()))
 
     async def run(self) -> None:
         with self._queue, self._queued:
-            async for namespace, event in self._queued:
+            async for namespace, event, parent in self._queued:
                 try:
-                    await self._client.post(f"/api/v1/namespaces/{namespace}/events", event)
+                    with spans.under(parent, "tell") if parent else nullcontext():
+                        await self._client.post(f"/api/v1/namespaces/{namespace}/events", event)
                 except ApiError as error:
-                    log.warning("an Event was lost: %s", printable(str(error)))
+                    log.warning("an Event was lost: %s", error)

@@ -15,22 +15,23 @@ from typing import TypeVar
 from msgspec.structs import replace
 from opentelemetry import trace
 
-from vgpud import procfs
+from vgpud import procfs, spans
 from vgpud.config import Config
 from vgpud.core.containers import check_device_name
 from vgpud.core.placement import Needs, Policy, place
 from vgpud.core.room import Load, Room, summed
 from vgpud.core.share import Change, Request, Share
+from vgpud.core.snapshot import Counts
 from vgpud.core.units import MIB, format_size
 from vgpud.errors import AdmissionError
 from vgpud.gpu.monitor import Monitor
+from vgpud.node import story
 from vgpud.node.census import Census
 from vgpud.node.registry import Registry, group_of, loads_of_group
 from vgpud.node.tenant import Tenant
 from vgpud.store.records import Holder, Lasting, PodContainer, ProcessTree, Record
 
 log = logging.getLogger(__name__)
-tracer = trace.get_tracer("vgpud")
 
 T = TypeVar("T")
 
@@ -45,12 +46,14 @@ class Admission:
         census: Census,
         changed: Callable[[], None],
         config: Config,
+        counts: Counts,
     ) -> None:
         self._registry = registry
         self._monitor = monitor
         self._census = census
         self._changed = changed
         self.config = config
+        self.counts = counts
 
     def rooms(self, without: Collection[str] = ()) -> list[Room]:
         """`without` names pods and tenants, as `Registry.promises` does, to count as absent."""
@@ -75,18 +78,23 @@ class Admission:
         return self._admit(request, Lasting())
 
     def _admit(self, request: Request, holder: Holder, shim: str = "") -> Tenant:
-        with tracer.start_as_current_span(
-            "admit", attributes={"vgpud.tenant": request.name}
-        ) as span:
+        with spans.under(None, "admit", {"vgpud.tenant": request.name}) as span:
+            try:
+                with spans.under(None, "placement", {"vgpud.tenant": request.name}):
+                    shares = self.with_room(lambda: self._choose(request))
+            except AdmissionError:
+                self.counts.refusals += 1
+                raise
             record = Record(
                 id=secrets.token_hex(16),
                 name=request.name,
                 admitted_at=time.time(),
                 holder=holder,
-                shares=self.with_room(lambda: self._choose(request)),
+                shares=shares,
                 shim=shim,
+                trace=spans.current(),
             )
-            tenant = self._registry.add(record, span.get_span_context())
+            tenant = self._registry.add(record)
             self.announce("admitted", record, span)
             return tenant
 
@@ -111,15 +119,14 @@ class Admission:
             return choose()
 
     def announce(self, done: str, record: Record, span: trace.Span) -> None:
-        span.set_attributes(_attributes(record))
+        span.set_attributes(story.attributes(record))
+        self.counts.admissions += done == "admitted"
         log.info("%s %s: %s", done, record.name, "; ".join(map(str, record.shares)))
         self._changed()
 
     def resize(self, change: Change, holder: Holder | None = None) -> tuple[Share, ...]:
         """All of the change is made, or none. A new `holder` is recorded with it."""
-        with tracer.start_as_current_span(
-            "resize", attributes={"vgpud.tenant": change.name}
-        ) as span:
+        with story.chapter(self._registry.named(change.name).record, "resize") as span:
             shares = self.with_room(lambda: self._choose_again(change))
             tenant = self._registry.named(change.name)
             before = tenant.record
@@ -167,12 +174,13 @@ class Admission:
             self._release(tenant)
 
     def _release(self, tenant: Tenant) -> None:
-        parent = trace.NonRecordingSpan(tenant.admission or trace.INVALID_SPAN_CONTEXT)
-        with tracer.start_as_current_span(
-            "release", trace.set_span_in_context(parent), attributes=_attributes(tenant.record)
-        ):
+        tenant.stir()
+        tenant.observe(time.monotonic_ns(), {})  # for its last moments
+        seconds = sum(each.bill.gpu_ns for each in tenant.meters) / 1e9
+        with story.chapter(tenant.record, "release") as span:
+            span.set_attributes({**story.attributes(tenant.record), "vgpud.gpu_seconds": seconds})
             self._registry.erase(tenant.record.id)
-            log.info("released %s", tenant.record.name)
+            log.info("released %s, after %.3f GPU seconds", tenant.record.name, seconds)
 
 
 def _check_holdings(tenant: Tenant, before: Record, shares: Sequence[Share]) -> None:
@@ -182,13 +190,3 @@ def _check_holdings(tenant: Tenant, before: Record, shares: Sequence[Share]) -> 
                 f"{before.name} holds {math.ceil(held / MIB)} MiB of {new.uuid}, more than "
                 f"{format_size(new.memory_bytes)}: have it free some first"
             )
-
-
-def _attributes(record: Record) -> dict[str, str | list[str] | list[int]]:
-    return {
-        "vgpud.tenant": record.name,
-        "vgpud.gpu_uuid": [share.uuid for share in record.shares],
-        "vgpud.memory_limit_bytes": [share.memory_bytes for share in record.shares],
-        "vgpud.cores": [share.cores for share in record.shares],
-        "vgpud.max_cores": [share.max_cores for share in record.shares],
-    }

@@ -70,7 +70,7 @@ def _evidence(
             shares[uuid].memory_bytes if uuid in shares else 0,
             shares[uuid].max_cores / 100 if uuid in shares else 0,
             seen,
-            tenant.nameless_slots,
+            tenant.processes.nameless,
             unexplained.get(uuid, 0),
         )
         for uuid, seen in sightings.items()

@@ -12,12 +12,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vgpud import procfs
+from vgpud import procfs, spans
 from vgpud.core import processes
 from vgpud.core.audit import EXCUSED_BYTES
 from vgpud.core.processes import Cgroup, Identity
 from vgpud.core.snapshot import ContainerStatus, ForeignProcess, SourceStatus
 from vgpud.gpu.messages import CardSample, ProcessSample, Sample
+from vgpud.node import story
 from vgpud.node.registry import Registry
 from vgpud.node.tenant import Tenant
 from vgpud.runtimes.interface import Container
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 STEADY_LOOKS = 3
 BLIND = (
     "vgpud is not in the host's pid namespace. Limits hold, but nothing is audited and contexts "
-    "are charged by estimate. Run it on the host, or with --pid=host or hostPID: true"
+    "are charged by estimate; run it on the host, or with --pid=host or hostPID: true"
 )
 
 
@@ -147,14 +148,18 @@ class Census:
         }
         listed = set().union(*pids.values())
         on_gpu = {each.identity.pid for each in residents}
-        if tenant.nameless_slots and not outside:
-            tenant.name_slots(list(filter(None, map(procfs.identify, listed | on_gpu))))
+        if tenant.processes.nameless and not outside:
+            tenant.processes.name(list(filter(None, map(procfs.identify, listed | on_gpu))))
         if tenant.is_for_containers:
-            news: list[object] = [*tenant.slot_keys, *(on_gpu - listed)]
+            news: list[object] = [*(each.key for each in tenant.processes), *(on_gpu - listed)]
             self._asked_about |= {(each, one) for each in pids for one in news}
             for each in residents:
                 if each.cgroup.container_id and each.identity.pid not in listed:
                     pids.setdefault(each.cgroup.container_id, set()).add(each.identity.pid)
+        known = {each.id for each in tenant.containers if each.runtime}
+        for container in containers:
+            if container.id not in known:
+                _tell_of_start(tenant, container)
         tenant.other_pids = listed | on_gpu
         tenant.containers = tuple(self._status(*each) for each in pids.items())
 
@@ -211,6 +216,15 @@ class Census:
         for tenant in self._registry:
             total.update(tenant.excess_bytes)
         return total | Counter({uuid: min(looks) for uuid, looks in self._unexplained.items()})
+
+
+def _tell_of_start(tenant: Tenant, container: Container) -> None:
+    began_ns = container.calls[0][1] if container.calls else None
+    with story.chapter(tenant.record, "start", began_ns) as span:
+        span.set_attributes({"container.id": container.id, "container.name": container.name})
+        for name, *times in container.calls:
+            spans.past_call(f"{container.runtime} {name}", *times)
+        log.debug("%s has the container %s", tenant.record.name, container.name)
 
 
 def _is_in(resident: Resident, container: HamiContainer) -> bool:

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
-from opentelemetry import trace
 
+from vgpud import spans
 from vgpud.core import pods
 from vgpud.core.pods import Ask, Held
 from vgpud.core.share import Change, Share
@@ -19,8 +19,6 @@ from vgpud.node.admission import Admission
 from vgpud.node.registry import Registry, held_in
 from vgpud.node.tenant import Tenant
 from vgpud.store.records import Member, PodContainer, Record
-
-tracer = trace.get_tracer("vgpud")
 
 
 class PodName(NamedTuple):
@@ -58,10 +56,14 @@ class PodAdmission:
         return tenant is not None and tenant.record.is_confirmed
 
     def allocate(
-        self, cards: Sequence[str], device_ids: Sequence[str], guess: tuple[str, str] | None
+        self,
+        cards: Sequence[str],
+        device_ids: Sequence[str],
+        guess: tuple[str, str] | None,
+        parent: str,
     ) -> Tenant:
         """It promises nothing, so it is never refused for lack of room."""
-        with tracer.start_as_current_span("allocate", attributes={"vgpud.gpu_uuid": cards}) as span:
+        with spans.under(parent, "allocate", {"vgpud.gpu_uuid": cards}):
             tenant_id = secrets.token_hex(16)
             record = Record(
                 id=tenant_id,
@@ -69,8 +71,9 @@ class PodAdmission:
                 admitted_at=time.time(),
                 holder=PodContainer(tuple(device_ids), guess=guess),
                 shares=tuple(Share(uuid, 0, 0, 100) for uuid in cards),
+                trace=spans.current(),
             )
-            return self._registry.add(record, span.get_span_context())
+            return self._registry.add(record)
 
     def confirm(self, pod: PodName, asks: Sequence[Ask], grants: Mapping[str, Grant]) -> None:
         """It also remakes a tenant whose record was lost, under the id that its mounts name."""
@@ -86,20 +89,20 @@ class PodAdmission:
         name = member.asked.name
         if any(each.name == name for each in self._registry.records()):
             name = f"{name}~{grant.tenant_id[:8]}"  # the last pod of this name is still ending
-        record = Record(
-            id=grant.tenant_id,
-            name=name,
-            admitted_at=time.time(),
-            holder=PodContainer(grant.device_ids, member),
-            shares=shares,
-        )
         tenant = self._registry.tenants.get(grant.tenant_id)
-        parent = trace.NonRecordingSpan((tenant and tenant.admission) or trace.INVALID_SPAN_CONTEXT)
-        with tracer.start_as_current_span("admit", trace.set_span_in_context(parent)) as span:
+        with spans.under(tenant.record.trace if tenant else None, "admit") as span:
+            record = Record(
+                id=grant.tenant_id,
+                name=name,
+                admitted_at=time.time(),
+                holder=PodContainer(grant.device_ids, member),
+                shares=shares,
+                trace=spans.current(),
+            )
             if tenant:
                 self._registry.change(tenant, record)
             else:
-                self._registry.add(record, span.get_span_context())
+                self._registry.add(record)
             self._admission.announce("admitted", record, span)
 
     def follow(self, tenant_id: str, ask: Ask) -> tuple[Share, ...]:

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from opentelemetry.trace import SpanContext
-
 from vgpud import procfs
 from vgpud.core.containers import Kit, Mount, tenant_mounts
 from vgpud.core.environment import Environment
@@ -102,21 +100,21 @@ class Registry:
         variables = {} if handed_over else _visible(record)
         return Kit((*tenant_mounts(str(directory)), *mounts), variables)
 
-    def add(self, record: Record, admission: SpanContext) -> Tenant:
+    def add(self, record: Record) -> Tenant:
         try:
             self._storage.records.save(record)
-            tenant = self._open(record, admission)
+            tenant = self._open(record)
             self._publish(record)
         except (OSError, AdmissionError) as error:
             self.erase(record.id)
             raise AdmissionError(f"{record.name}: can't write its files: {error}") from None
         return tenant
 
-    def _open(self, record: Record, admission: SpanContext | None = None) -> Tenant:
+    def _open(self, record: Record) -> Tenant:
         directory = self._storage.directories.open(
             record.id, record.limits, confirmed=record.is_confirmed
         )
-        tenant = self.tenants[record.id] = Tenant(record, directory, admission)
+        tenant = self.tenants[record.id] = Tenant(record, directory)
         self._promises = None
         return tenant
 

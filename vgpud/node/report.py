@@ -1,18 +1,21 @@
-"""The parts of a snapshot that are not a tenant's own."""
+"""The parts of a snapshot."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 
 from vgpud.core.room import Room
 from vgpud.core.share import Priority
 from vgpud.core.snapshot import CardStatus, ForeignProcess, TenantCardStatus, TenantStatus
 from vgpud.gpu.messages import CardSample
+from vgpud.node.tenant import Tenant
 from vgpud.store.hami import HamiContainer
+from vgpud.store.ledger import Totals
 
 
 def card_status(
-    sample: CardSample, room: Room, foreign: Sequence[ForeignProcess], *, fresh: bool
+    sample: CardSample, room: Room, foreign: Sequence[ForeignProcess], xids: int, *, fresh: bool
 ) -> CardStatus:
     utilization = sample.utilization if fresh else None
     return CardStatus(
@@ -30,6 +33,57 @@ def card_status(
         excluded=sample.card.excluded,
         kept_whole=sample.card.kept_whole,
         numa_node=sample.card.numa_node,
+        xids=xids,
+    )
+
+
+def tenant_status(tenant: Tenant) -> TenantStatus:
+    record, member = tenant.record, tenant.record.member
+    return TenantStatus(
+        id=record.id,
+        name=record.name,
+        enforced=tenant.problem is None,
+        problem=tenant.problem,
+        pids=tuple(sorted(tenant.pids)),
+        cards=tuple(_share_status(tenant, card) for card in range(len(record.shares))),
+        kind=record.kind,
+        containers=tenant.containers,
+        stopped_processes=tenant.stopped_processes,
+        namespace=member.namespace if member else None,
+        pod=member.pod if member else None,
+        container=member.container if member else None,
+    )
+
+
+def _percent(part: float) -> float:
+    return round(100 * min(part, 1.0), 1)
+
+
+def _share_status(tenant: Tenant, card: int) -> TenantCardStatus:
+    share, meter, processes = tenant.record.shares[card], tenant.meters[card], tenant.processes
+    totals, worked_at = meter.totals or Totals(), meter.worked_at
+    held = sum(each.process.holdings[card].held_bytes for each in processes)
+    hidden = sum(processes.hidden(each.process, card) for each in processes)
+    return TenantCardStatus(
+        uuid=share.uuid,
+        memory_limit_bytes=share.memory_bytes,
+        memory_used_bytes=held + hidden + tenant.bare_bytes.get(share.uuid, 0),
+        cores=share.cores,
+        max_cores=share.max_cores,
+        cores_allowed=_percent(tenant.rates[card]),
+        cores_used=_percent(meter.use),
+        weight=share.weight,
+        priority=share.priority,
+        gpu_seconds=meter.bill.gpu_ns / 1e9,
+        throttled_seconds=totals.throttled_ns / 1e9,
+        refused_allocations=totals.refused_allocations,
+        estimated_batches=totals.estimated_batches,
+        lent_seconds=meter.bill.lent_ns / 1e9,
+        throttled_percent=_percent(meter.throttled),
+        at_work_percent=_percent(meter.at_work),
+        idle_seconds=None if worked_at is None else round(time.monotonic() - worked_at, 1),
+        memory_hidden_bytes=hidden,
+        last_refusal=meter.last_refusal,
     )
 
 

@@ -99,7 +99,7 @@ class Advertiser:
         count, shown = len(self._slots.listings[lead]), amount_in(own.status.capacity, lead)
         if shown == count or not self._node.other_sources["kubelet"].up:
             self._agreed_at = now
-        fix = "pods that it serves get no limits. Turn it off on this node, then restart vgpud"
+        fix = "pods that it serves get no limits; turn it off on this node, then restart vgpud"
         rival = self._cluster.kubelet.plugin_directory / _RIVAL_SOCKETS.get(lead, "")
         if rival.is_socket() and is_listening(rival):
             return f"another device plugin offers {lead} at {rival}, and {fix}"

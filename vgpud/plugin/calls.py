@@ -11,8 +11,8 @@ from google.protobuf.message import Message
 from grpclib import GRPCError, Status
 from grpclib.const import Cardinality, Handler
 from grpclib.server import Stream
-from opentelemetry import trace
 
+from vgpud import spans
 from vgpud.errors import AdmissionError
 from vgpud.node.node import Node
 from vgpud.plugin import handover
@@ -22,7 +22,6 @@ from vgpud.plugin.slots import Slots
 from vgpud.protocols import kubelet_pb2 as pb
 
 log = logging.getLogger(__name__)
-tracer = trace.get_tracer("vgpud")
 
 Q = TypeVar("Q", bound=Message)
 
@@ -35,7 +34,8 @@ def _unary(
     async def handle(stream: Stream[Q, Message]) -> None:
         began = anyio.current_time()
         try:
-            with tracer.start_as_current_span(name, kind=trace.SpanKind.SERVER):
+            parent = str(stream.metadata.get(spans.HEADER, "")) if stream.metadata else None
+            with spans.under(parent, name):
                 await stream.send_message(await call(await stream.recv_message() or question()))
         except AdmissionError as error:
             raise GRPCError(Status.FAILED_PRECONDITION, str(error)) from None
@@ -131,10 +131,10 @@ class Lead(Counted):
         answer, node = pb.EditsOfContainers(), self._node
         known = {each.card.uuid: each.card for each in node.samples()}
         for container in asked.containers:
-            uuids, guess = self._chooser.take(container.ids)
+            uuids, guess, parent = self._chooser.take(container.ids)
             if not uuids or not known.keys() >= set(uuids):
                 raise AdmissionError("vgpud has no card to give: see `vgpud status` on the node")
-            record = node.pods.allocate(uuids, container.ids, guess).record
+            record = node.pods.allocate(uuids, container.ids, guess, parent).record
             kit, cards = node.registry.kit_of(record), [known[uuid] for uuid in uuids]
             answer.containers.append(handover.edits(node.config, record.id, kit, cards))
         return answer

@@ -15,12 +15,14 @@ from typing import NamedTuple
 
 import anyio
 
+from vgpud import spans
 from vgpud.core import pods
 from vgpud.core.needs import BARS, objection
 from vgpud.core.pods import Ask
 from vgpud.core.room import Room
 from vgpud.core.share import MOST_CARDS
 from vgpud.errors import AdmissionError, PeerError, UsageError
+from vgpud.kube.asks import TRACE
 from vgpud.kube.objects import Pod
 from vgpud.kube.offers import chosen_cards
 from vgpud.node.node import Node
@@ -43,6 +45,7 @@ class Step(NamedTuple):
     container: str
     size: int
     cards: tuple[str, ...]
+    trace: str
 
 
 class Chooser:
@@ -65,21 +68,26 @@ class Chooser:
         else:
             first = self._steps[0][:2] if self._steps else None
             if first != (pod.kubelet_uid, self._keeper.arriving[pod.metadata.uid]):
-                self._steps = self._plan(pod)
+                parent, about = (
+                    pod.metadata.annotations.get(TRACE),
+                    {"k8s.pod.name": pod.metadata.name},
+                )
+                with spans.under(parent, "placement", about):
+                    self._steps = self._plan(pod)
         cards = self._steps[0].cards if self._steps else self._emptiest(size)
         return slots.preferred(available, required, size, cards)
 
-    def take(self, ids: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, str] | None]:
-        """The cards for an allocation, and whom they were chosen for.
+    def take(self, ids: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, str] | None, str]:
+        """The cards for an allocation, whom they were chosen for, and the span of that choice.
 
         The kubelet asks for no preference when an init container's ids are enough, and these need
         not be of the planned card. So the ids only count, and the plan says which cards.
         """
         if self._steps and self._steps[0].size == len(ids):
             step = self._steps.pop(0)
-            return step.cards, (step.pod_uid, step.container)
+            return step.cards, (step.pod_uid, step.container), step.trace
         self._steps = []
-        return self._emptiest(len(ids)), None
+        return self._emptiest(len(ids)), None, ""
 
     async def _pod_in_admission(self, size: int) -> Pod | None:
         listed = {f"{each.namespace}/{each.name}" for each in await self._cluster.kubelet.pods()}
@@ -118,7 +126,7 @@ class Chooser:
         for name, size in sizes[start:]:
             chosen = cards.get(name) or self._emptiest(size, asks.get(name), waiting)
             waiting.update(chosen)
-            steps.append(Step(pod.kubelet_uid, name, size, chosen))
+            steps.append(Step(pod.kubelet_uid, name, size, chosen, spans.current()))
         return steps
 
     def _emptiest(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -26,7 +25,7 @@ class Cluster:
     def __init__(self, node: Node, client: Client) -> None:
         self._node = node
         self.client = client
-        self.node_name = name = node.config.node_name or socket.gethostname().lower()
+        self.node_name = name = node.name
         self.dialect = self.rules.dialect
         self.kubelet = Kubelet(node.config.plugin.kubelet_dir, self.dialect.lead)
         self.events = Events(client, name)

@@ -7,7 +7,6 @@ resource that has not come back. So inotify wakes us, and we register from what 
 from __future__ import annotations
 
 import logging
-import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -17,6 +16,7 @@ import anyio
 from grpclib.server import Server
 from inotify_simple import INotify, flags
 
+from vgpud import procfs
 from vgpud.errors import PeerError
 from vgpud.plugin.calls import Counted
 from vgpud.protocols import kubelet_pb2 as pb
@@ -103,6 +103,8 @@ class Registration:
 
 
 def is_listening(path: Path) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        return probe.connect_ex(str(path)) == 0
+    try:
+        procfs.knock(path)
+    except OSError:
+        return False
+    return True

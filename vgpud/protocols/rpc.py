@@ -13,6 +13,7 @@ from grpclib import Status
 from grpclib.client import Channel, Stream, UnaryStreamMethod, UnaryUnaryMethod
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
+from vgpud import spans
 from vgpud.errors import PeerError
 
 M = TypeVar("M", bound=Message)
@@ -57,8 +58,8 @@ class Peer:
         self, route: str, question: Message, answer: type[M], metadata: dict[str, str] | None = None
     ) -> M:
         method = UnaryUnaryMethod(self._channel, route, type(question), answer)
-        with _failures(), anyio.fail_after(PATIENCE_SECONDS):
-            return await method(question, metadata=metadata)
+        with spans.call(route[1:]) as passed, _failures(), anyio.fail_after(PATIENCE_SECONDS):
+            return await method(question, metadata=passed | (metadata or {}))
 
     @asynccontextmanager
     async def follow(self, route: str, question: Q, answer: type[M]) -> AsyncIterator[Stream[Q, M]]:

@@ -21,6 +21,8 @@ class Container(Struct, frozen=True):
     """The name in its vgpud.io/gpu device, whose mounts a runtime need not show."""
     pids: tuple[int, ...] = ()
     """On the host. Asked only for a tenant's containers."""
+    calls: tuple[tuple[str, int, int], ...] = ()
+    """What was asked of the runtime to learn this, and from when until when."""
 
 
 class Runtime(Protocol):

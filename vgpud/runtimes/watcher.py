@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import logging
 import os
-import socket
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -67,15 +67,12 @@ class _Watcher:
             await anyio.sleep(RETRY_SECONDS)
 
     def _knock(self) -> None:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.setblocking(False)
-            try:
-                connection.connect(str(self.endpoint.socket))
-            except PermissionError:
-                raise PeerError("permission denied; run vgpud as root") from None
-            except OSError as error:
-                raise PeerError(f"{error.strerror or error}; start it") from None
-            self.is_outside = not procfs.peer_pid(connection)
+        try:
+            self.is_outside = not procfs.knock(self.endpoint.socket)
+        except PermissionError:
+            raise PeerError("permission denied; run vgpud as root") from None
+        except OSError as error:
+            raise PeerError(f"{error.strerror or error}; start it") from None
 
     def _note(self, cause: BaseException) -> None:
         while isinstance(cause, BaseExceptionGroup):
@@ -116,17 +113,21 @@ class _Watcher:
                     self.containers[container_id] = await self._read(runtime, container_id)
 
     async def _read(self, runtime: Runtime, container_id: str) -> Container:
+        began_ns = time.time_ns()
         found = await runtime.describe(container_id)
+        described_ns = time.time_ns()
         if not found.tenant_id and not self.is_outside:
             mounts = procfs.read(found.first_pid, "mountinfo")
             found = replace(found, tenant_id=tenant_in_mounts(mounts))
         if not (found.tenant_id or found.device):
             return found
         try:
-            return replace(found, pids=tuple(await runtime.pids(found)))
+            pids = tuple(await runtime.pids(found))
         except PeerError as error:
-            log.debug("no pids for %s: %s", found.name, printable(str(error)))
-            return replace(found, pids=(found.first_pid,))
+            log.debug("no pids for %s: %s", found.name, error)
+            pids = (found.first_pid,)
+        calls = ("describe", began_ns, described_ns), ("list pids", described_ns, time.time_ns())
+        return replace(found, pids=pids, calls=calls)
 
 
 class Runtimes:
@@ -172,5 +173,5 @@ class Runtimes:
                 "runtime",
                 up=False,
                 problem="no container runtime is in use, so containers show no names and only "
-                "their GPU processes. Limits hold. Start one, or name its socket in `runtimes`",
+                "their GPU processes. Limits hold; start one, or name its socket in `runtimes`",
             )

@@ -10,14 +10,15 @@ from http import HTTPStatus
 import anyio
 import anyio.lowlevel
 
+from vgpud import spans
 from vgpud.core import pods
 from vgpud.core.needs import Policy
 from vgpud.core.placement import links_among
 from vgpud.core.pods import Ask
-from vgpud.core.units import printable, quoted
+from vgpud.core.units import quoted
 from vgpud.errors import AdmissionError
 from vgpud.kube import offers
-from vgpud.kube.asks import CHOSEN_CARDS
+from vgpud.kube.asks import CHOSEN_CARDS, TRACE
 from vgpud.kube.client import ApiError, Client
 from vgpud.kube.mirror import Mirror
 from vgpud.kube.objects import Node, Pod, ResourceQuota
@@ -164,18 +165,25 @@ class Extender:
         return {name: int(TOP_SCORE * merit) for name, merit in zip(names, merits, strict=True)}
 
     async def bind(self, namespace: str, name: str, uid: str, node: str) -> None:
-        """Nothing awaits between the check and the promise, so no card is promised twice."""
         pod = self.pods.items.get(uid) or self._filtered.get(uid)
+        about = {"k8s.namespace.name": namespace, "k8s.pod.name": name, "k8s.node.name": node}
+        with spans.under(pod.metadata.annotations.get(TRACE) if pod else None, "bind", about):
+            await self._bind(pod, namespace, name, uid, node)
+
+    async def _bind(self, pod: Pod | None, namespace: str, name: str, uid: str, node: str) -> None:
+        """Nothing awaits between the check and the promise, so no card is promised twice."""
         if pod is None:
             raise AdmissionError("vgpud has not seen this pod yet")
         if pod.spec.node_name:
             raise AdmissionError(f"the pod is already on {pod.spec.node_name}")
         was_assumed = node in self.books.assumed.get(uid, ())
         annotations = self._promise(pod, node) if pod.metadata.uid else {}
+        parent = spans.current() if annotations else ""
+        story = {TRACE: parent} if parent else {}
         binding = {
             "apiVersion": "v1",
             "kind": "Binding",
-            "metadata": {"name": name, "uid": uid, "annotations": annotations},
+            "metadata": {"name": name, "uid": uid, "annotations": annotations | story},
             "target": {"kind": "Node", "name": node},
         }
         try:
@@ -186,7 +194,7 @@ class Extender:
             if refused and not was_assumed:
                 self.books.forget(uid, node)
             raise AdmissionError(str(error)) from None
-        log.info("bound %s/%s to %s %s", *map(printable, (namespace, name, node)), annotations)
+        log.info("bound %s/%s to %s %s", namespace, name, node, annotations)
 
     def _promise(self, pod: Pod, node: str) -> dict[str, str]:
         self._check_ready()

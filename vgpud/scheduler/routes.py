@@ -13,7 +13,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from vgpud.errors import AdmissionError
 from vgpud.kube.objects import Object, Pod
-from vgpud.listening import json_answer, verdict
+from vgpud.listening import joining_traces, json_answer, verdict
 from vgpud.scheduler import metrics
 from vgpud.scheduler.extender import Extender
 from vgpud.telemetry.series import CONTENT_TYPE, exposition
@@ -113,6 +113,6 @@ def reports(extender: Extender, other_names: Collection[str]) -> list[web.RouteD
 
 
 def application(routes: list[web.RouteDef]) -> web.Application:
-    app = web.Application(client_max_size=LARGEST_REQUEST_BYTES)
+    app = web.Application(client_max_size=LARGEST_REQUEST_BYTES, middlewares=[joining_traces])
     app.add_routes(routes)
     return app

@@ -20,7 +20,7 @@ from vgpud.errors import VgpudError
 from vgpud.kube import access, client
 from vgpud.scheduler import routes
 from vgpud.scheduler.extender import Extender
-from vgpud.telemetry import logs
+from vgpud.telemetry import logs, traces
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +39,16 @@ class Options(NamedTuple):
     metric_names: Collection[str]
     webhook: Webhook | None
     log_level: str
+    log_format: str
 
 
 def serve(options: Options) -> None:
-    logs.configure(options.log_level)
+    logs.configure(options.log_level, options.log_format)
     # The books are many small objects with no cycles, and a full collection would stall a filter.
     gc.set_threshold(50_000, 20, 1000)
     try:
-        anyio.run(_run, options, access.find(os.environ))
+        with traces.exporting("vgpud-scheduler"):
+            anyio.run(_run, options, access.find(os.environ))
     except* VgpudError as failures:
         raise failures.exceptions[0] from None
 

@@ -24,7 +24,6 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from msgspec import Struct
 
 from vgpud.config import Address
-from vgpud.core.units import printable
 from vgpud.kube.client import ApiError, Client
 from vgpud.kube.objects import Pod
 from vgpud.listening import json_answer
@@ -121,7 +120,7 @@ class Identity:
                 problem = None
             except ApiError as error:
                 if not problem:
-                    log.warning("can't announce the webhook: %s", printable(str(error)))
+                    log.warning("can't announce the webhook: %s", error)
                 problem = error
             await anyio.sleep(1 if problem else CHECK_SECONDS)
 

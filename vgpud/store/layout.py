@@ -23,6 +23,10 @@ class FileHeader(Structure):
     _fields_ = (("magic", c_uint64), ("version", c_uint32), ("length", c_uint32))
 
 
+class Bill(Structure):
+    _fields_ = (("gpu_ns", c_uint64), ("charged_ns", c_uint64), ("lent_ns", c_uint64))
+
+
 class PolicyCard(Structure):
     _fields_ = (
         ("uuid", c_uint8 * 16),
@@ -31,8 +35,8 @@ class PolicyCard(Structure):
         ("rate_ppm", c_uint32),
         ("fit_ppm", c_uint32),
         ("manners", c_uint32),
-        ("unmetered_ns", c_uint64),
-        ("spare", c_uint8 * 80),
+        ("bill", Bill),
+        ("spare", c_uint8 * 64),
     )
 
 

@@ -61,6 +61,7 @@ class Totals(NamedTuple):
     throttled_ns: int = 0
     refused_allocations: int = 0
     estimated_batches: int = 0
+    last_refused_bytes: int = 0
 
 
 class Reading(NamedTuple):
@@ -84,6 +85,9 @@ class LedgerFile:
     def close(self) -> None:
         os.close(self._fd)
 
+    def is_held(self) -> bool:
+        return locks.is_held(self._fd, 0, layout.MAX_SLOTS)
+
     def mend(self, totals: Sequence[Totals]) -> None:
         """Starts it afresh from these counters, unless a process is using it.
 
@@ -93,7 +97,7 @@ class LedgerFile:
         for card, kept in zip(head.cards, totals, strict=False):
             for name, value in kept._asdict().items():
                 setattr(card, name, value)
-        if locks.file_is_held(self._path):  # to open it for writing would stir its tenant again
+        if self.is_held():  # to open it for writing would stir its tenant again
             return
         with self._path.open("r+b", buffering=0) as file:
             if locks.take_all(file.fileno()):
@@ -121,6 +125,7 @@ class LedgerFile:
                     card.throttled_ns,
                     card.refused_allocations,
                     card.estimated_batches,
+                    card.last_refused_bytes,
                 )
                 for card in head.cards[: self._card_count]
             ),

@@ -77,12 +77,10 @@ class PolicyFile:
     def heartbeat_ns(self) -> int:
         return int(self._policy.heartbeat_ns)
 
-    def unmetered_ns(self, card: int) -> int:
-        return int(self._policy.cards[card].unmetered_ns)
-
-    def add_unmetered(self, card: int, ns: int) -> None:
-        """Kept here so that the next daemon counts on from it."""
-        self._policy.cards[card].unmetered_ns += ns
+    def bill(self, card: int) -> layout.Bill:
+        """A view of the file."""
+        found: layout.Bill = self._policy.cards[card].bill
+        return found
 
     def set_own(self, card: int, slot: int, own: float) -> None:
         self._processes[card][slot].own_ppm = _ppm(own)

@@ -70,6 +70,8 @@ class Record(Struct, frozen=True, kw_only=True):
     shares: Annotated[tuple[Share, ...], Meta(min_length=1, max_length=MAX_CARDS)]
     shim: str = ""
     """The name of the installed library that its processes preload by path, if they do."""
+    trace: str = ""
+    """The traceparent of the span that its story goes under."""
 
     @property
     def kind(self) -> str:

@@ -1,9 +1,80 @@
+"""Logs on stderr, for people or as JSON. A line in a span carries its trace's id."""
+
 from __future__ import annotations
 
+import json
 import logging
+import os
+import sys
+import time
+from datetime import UTC, datetime
+
+from opentelemetry import trace
+
+from vgpud.core.units import printable
+
+FORMATS = ("text", "json")
+# A library that can't reach its peer says so at every try.
+REPEAT_SECONDS = 300.0
+_COLOURS = {"DEBUG": "2", "WARNING": "33", "ERROR": "31", "CRITICAL": "31"}
 
 
-def configure(level: str) -> None:
-    """Our own lines at `level`, and only warnings from libraries, on stderr."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
+def _ids() -> dict[str, str]:
+    span = trace.get_current_span().get_span_context()
+    ids = {"trace_id": f"{span.trace_id:032x}", "span_id": f"{span.span_id:016x}"}
+    return ids if span.is_valid else {}
+
+
+class _Text(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__(datefmt="%Y-%m-%dT%H:%M:%S")
+        self._coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+
+    def format(self, record: logging.LogRecord) -> str:
+        level = record.levelname
+        if self._coloured and level in _COLOURS:
+            level = f"\x1b[{_COLOURS[level]}m{level}\x1b[0m"
+        line = f"{self.formatTime(record, self.datefmt)} {level} {printable(record.getMessage())}"
+        if ids := _ids():
+            line += f" trace_id={ids['trace_id']}"
+        if record.exc_info:
+            lines = self.formatException(record.exc_info).splitlines()
+            line += "".join(f"\n    {printable(each)}" for each in lines)
+        return line
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        return json.dumps(fields | _ids())
+
+
+class _OnceInAWhile(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._due: dict[tuple[str, int], float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        place, now = (record.pathname, record.lineno), time.monotonic()
+        if record.name.startswith("vgpud"):
+            return True
+        if now < self._due.get(place, now):
+            return False
+        self._due[place] = now + REPEAT_SECONDS
+        return True
+
+
+def configure(level: str, form: str = "text") -> None:
+    """Our own lines at `level`, and only warnings from libraries."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if form == "json" else _Text())
+    handler.addFilter(_OnceInAWhile())
+    logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("vgpud").setLevel(level.upper())

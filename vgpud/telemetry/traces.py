@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from opentelemetry import trace
 
 from vgpud import __version__
 from vgpud.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 # A dead collector must not hold up a shutdown.
 FLUSH_SECONDS = 2.0
@@ -24,11 +27,17 @@ def _exporter_name() -> str:
         raise UsageError(
             f"OTEL_TRACES_EXPORTER: {name!r} is not supported: use otlp, console or none"
         )
+    protocols = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    protocol = next(filter(None, map(os.environ.get, protocols)), "http/protobuf").strip().lower()
+    if name == "otlp" and protocol != "http/protobuf":
+        # An operator may set this for a whole cluster, which is no reason to stop sharing GPUs.
+        log.error("no traces: OTLP over %s is not supported; use http/protobuf", protocol)
+        return "none"
     return name
 
 
 @contextmanager
-def exporting() -> Iterator[None]:
+def exporting(service: str = "vgpud") -> Iterator[None]:
     name = _exporter_name()
     if name == "none":
         yield
@@ -40,7 +49,7 @@ def exporting() -> Iterator[None]:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
 
-    ours = Resource.create({"service.name": "vgpud", "service.version": __version__})
+    ours = Resource.create({"service.name": service, "service.version": __version__})
     provider = TracerProvider(
         resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
     )

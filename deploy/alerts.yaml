@@ -1,0 +1,59 @@
+groups:
+  - name: vgpud
+    rules:
+      - alert: VgpudTenantNotEnforced
+        expr: vgpud_tenant_enforced == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.tenant }} is not held to its limits"
+          description: "`vgpud explain` on {{ $labels.instance }} gives the cause."
+      - alert: VgpudCardUnhealthy
+        expr: vgpud_gpu_healthy == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.gpu_uuid }} takes no new tenants"
+          description: "See `vgpud status` and `dmesg` on {{ $labels.instance }}."
+      - alert: VgpudDaemonDown
+        expr: up == 0 and on (job, instance) last_over_time(vgpud_info[1d])
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "vgpud on {{ $labels.instance }} does not answer"
+          description: Limits hold, but nothing is admitted, lent or audited.
+      - alert: VgpudSourceDown
+        expr: vgpud_source_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.source }} is down on {{ $labels.instance }}"
+          description: "`vgpud status` says how to mend it."
+      - alert: VgpudAllocationsRefused
+        expr: increase(vgpud_tenant_refused_allocations_total[10m]) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.tenant }} keeps being refused memory"
+          description: "`vgpud explain` on {{ $labels.instance }} gives the size, and what would help."
+      - alert: VgpudForeignMemory
+        expr: vgpud_gpu_memory_foreign_bytes / vgpud_gpu_memory_bytes > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over a tenth of {{ $labels.gpu_uuid }} is held outside any share"
+          description: "`vgpud status` on {{ $labels.instance }} lists the processes."
+      - alert: VgpudPodsWaiting
+        expr: vgpud_pods_waiting > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods on {{ $labels.instance }} have no share"
+          description: Their Events say why.
+      - alert: VgpudTicksSlow
+        expr: rate(vgpud_slow_ticks_total[10m]) + rate(vgpud_failed_ticks_total[10m]) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "vgpud on {{ $labels.instance }} is falling behind"
+          description: Lending and the audit lag. See its log, and whether it is short of CPU.

@@ -1,0 +1,130 @@
+"""The dashboard and the alerts, against a real Prometheus that scrapes the daemon."""
+
+import http.client
+import json
+import re
+import shutil
+import subprocess
+from contextlib import closing, suppress
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.commands import fetch, free_port, metrics, tenant_named
+from tests.support.driver import GIB
+from tests.support.loads import load
+from tests.support.program import eventually
+from tools.native import ROOT
+from vgpud.sandbox import Sandbox
+
+ALERTS = ROOT / "deploy/alerts.yaml"
+RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+VARIABLES = {"$instance": ".*", "$gpu": ".*", "$__rate_interval": "5s", "$__range": "1m"}
+
+
+@pytest.fixture
+def promtool(needs):
+    program = needs(shutil.which("promtool"), "Prometheus")
+
+    def check(*arguments, stdin=None):
+        done = subprocess.run([program, *arguments], input=stdin, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return check
+
+
+def test_every_query_finds_its_series(promtool, node, tmp_path):
+    load(node, "--name a --cores 20 --max-cores 40")
+    promtool("check", "metrics", stdin=fetch(node, "/metrics")[1])
+    job = {"job_name": "vgpud", "static_configs": [{"targets": [node.client.status().listen]}]}
+    settings = {
+        "global": {"scrape_interval": "500ms"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [job],
+    }
+    (tmp_path / "c.yaml").write_text(json.dumps(settings))
+    promtool("check", "config", tmp_path / "c.yaml")
+    address = f"127.0.0.1:{free_port()}"
+    flags = [f"--config.file={tmp_path}/c.yaml", f"--storage.tsdb.path={tmp_path}/data"]
+    node.spawn(["prometheus", *flags, f"--web.listen-address={address}"], stderr=subprocess.DEVNULL)
+
+    def query(expression):
+        with (
+            closing(http.client.HTTPConnection(address)) as connection,
+            suppress(OSError, ValueError),
+        ):
+            connection.request("GET", f"/api/v1/query?{urlencode({'query': expression})}")
+            answer = json.load(connection.getresponse())
+            assert answer["status"] == "success", (expression, answer)
+            return answer["data"]["result"]
+        return None
+
+    eventually(lambda: query("count_over_time(vgpud_info[1m]) > 3"), 60)
+    dashboard = json.loads((ROOT / "deploy/dashboard.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    queries += re.findall(
+        r"label_values\((.*), \w+\)", "\n".join(e["query"] for e in dashboard["templating"]["list"])
+    )
+    assert len(queries) > 15
+    for each in queries:
+        expression = re.sub(r"\$\w+", lambda name: VARIABLES[name[0]], each)
+        eventually(lambda expression=expression: query(expression.removesuffix(" or vector(0)")))
+    for rule in RULES:
+        assert query(rule["expr"]) == [], rule["alert"]
+        assert all(query(name) for name in re.findall(r"vgpud_\w+", rule["expr"]))
+
+
+def test_each_alert_fires(promtool, tmp_path):
+    ill = {
+        "vgpud_tenant_enforced": "0x30",
+        "vgpud_gpu_healthy": "0x30",
+        "up": "1 0x29",
+        "vgpud_info": "1 stale",
+        "vgpud_source_up": "0x30",
+        "vgpud_tenant_refused_allocations_total": "0+1x30",
+        "vgpud_gpu_memory_foreign_bytes": "2x30",
+        "vgpud_gpu_memory_bytes": "10x30",
+        "vgpud_pods_waiting": "1x30",
+        "vgpud_slow_ticks_total": "0+60x30",
+        "vgpud_failed_ticks_total": "0x30",
+    }
+    firing = {"expr": 'count(ALERTS{alertstate="firing"})', "eval_time": "29m"}
+    case = {
+        "interval": "1m",
+        "input_series": [
+            {"series": f'{name}{{job="j",instance="i"}}', "values": v} for name, v in ill.items()
+        ],
+        "promql_expr_test": [firing | {"exp_samples": [{"labels": "{}", "value": len(RULES)}]}],
+    }
+    (tmp_path / "t.yaml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [case]}))
+    promtool("test", "rules", tmp_path / "t.yaml")
+
+
+def test_other_systems_names_are_options(stack, node):
+    assert fetch(node, "/metric")[0] == 404
+    assert not [name for name in metrics(node) if not name.startswith(("vgpud_", "process_"))]
+    named = {"VGPUD_METRIC_NAMES": "hami, HAMi-old,gpu-manager", "VGPUD_NODE_NAME": "n"}
+    node = stack.enter_context(Sandbox(named))
+    load(node, "--name t --memory 4Gi --cores 30", "--memory-mib 768")
+    eventually(lambda: tenant_named(node, "t").cards[0].memory_used_bytes == GIB)
+    new = metrics(node, zone="vGPU", pod="t", vdevice_index="0")
+    assert (new["hami_vgpu_memory_used_bytes"], new["hami_vgpu_memory_context_bytes"]) == (
+        GIB,
+        GIB / 4,
+    )
+    assert metrics(node, podname="t")["vGPU_device_memory_limit_in_bytes"] == 4 * GIB
+    assert "HostCoreUtilization" in metrics(
+        node, nodeid="n", devicetype="NVIDIA-Simulated GPU 16GiB"
+    )
+    families = text_string_to_metric_families(fetch(node, "/metric")[1])
+    totals = {
+        s.name: s.value for each in families for s in each.samples if "total" in s.labels.values()
+    }
+    assert totals.pop("container_gpu_utilization") >= 0
+    assert totals == {
+        "container_gpu_memory_total": 1024,
+        "container_request_gpu_utilization": 0.3,
+        "container_request_gpu_memory": 4096,
+    }

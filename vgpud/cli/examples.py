@@ -1,0 +1,29 @@
+"""The commands, in the order that help lists them, and the examples at the end of each one's."""
+
+EXAMPLES = {
+    "demo": ("vgpud demo",),
+    "serve": ("vgpud serve --simulate", "vgpud serve --config /etc/vgpud/config.toml"),
+    "run": (
+        "vgpud run --memory 4Gi --cores 30 -- python train.py",
+        "vgpud run --name batch --memory 50% --cores 10 --max-cores 100 --priority low -- ./job",
+    ),
+    "create": ("vgpud create notebook --memory 4Gi --cores 30",),
+    "flags": (
+        "docker run --gpus all $(vgpud flags notebook) IMAGE",
+        "vgpud flags notebook --compose app > compose.override.yaml",
+    ),
+    "remove": ("vgpud remove notebook",),
+    "set": ("vgpud set notebook --memory 8Gi --max-cores 100",),
+    "status": ("vgpud status", "vgpud status --json"),
+    "top": ("vgpud top", "vgpud top --once --sort memory"),
+    "explain": ("vgpud explain notebook", "vgpud explain team-a/trainer-0", "vgpud explain 4242"),
+    "doctor": ("vgpud doctor", "vgpud doctor --json > report.json"),
+    "check-config": ("vgpud check-config /etc/vgpud/config.toml",),
+    "shim-path": ("LD_PRELOAD=$(vgpud shim-path) CUDA_DEVICE_MEMORY_LIMIT=4g python train.py",),
+    "scheduler": ("vgpud scheduler --metrics-listen 0.0.0.0:9396 --node-policy spread",),
+    "clean-nodes": ("KUBECONFIG=~/.kube/config vgpud clean-nodes",),
+    "completion": (
+        'eval "$(vgpud completion bash)"',
+        "vgpud completion fish > ~/.config/fish/completions/vgpud.fish",
+    ),
+}

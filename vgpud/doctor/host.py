@@ -1,0 +1,196 @@
+"""Checks that only look. They say what a node lacks whether or not a daemon runs."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from vgpud import procfs
+from vgpud.config import Config
+from vgpud.core.snapshot import Snapshot
+from vgpud.core.units import MIB, format_size, printable
+from vgpud.doctor.report import Check, Verdict
+from vgpud.runtimes import sockets
+
+LEAST_FREE_BYTES = 32 * MIB
+_TOOLKIT = ("nvidia-container-runtime", "nvidia-container-runtime-hook", "nvidia-ctk")
+_TOOLKIT_PLACES = ("usr/bin", "usr/local/nvidia/toolkit")
+_ASK_CUDA = """
+import ctypes
+cuda, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+cuda.cuDriverGetVersion(ctypes.byref(version))
+code = cuda.cuInit(0)
+assert not code, f"cuInit gives error {code}"
+print(f"CUDA {version.value // 1000}.{version.value % 1000 // 10}")
+"""
+_ASK_NVML = """
+import pynvml as n
+n.nvmlInit()
+print(f"driver {n.nvmlSystemGetDriverVersion()}, {n.nvmlDeviceGetCount()} board(s)")
+"""
+
+
+def system() -> dict[str, str]:
+    return {
+        "kernel": platform.release(),
+        "machine": platform.machine(),
+        "libc": " ".join(platform.libc_ver()),
+        "python": platform.python_version(),
+        "user": str(os.geteuid()),
+    }
+
+
+def driver(environment: dict[str, str]) -> Iterator[Check]:
+    """Each in a process of its own, since a sick driver hangs or crashes."""
+    fix = "install NVIDIA's driver so that `nvidia-smi` works; with no GPU, pass --simulate"
+    for name, script in (("driver", _ASK_CUDA), ("nvml", _ASK_NVML)):
+        command = [sys.executable, "-P", "-c", script]
+        try:
+            done = subprocess.run(
+                command, env=environment, capture_output=True, text=True, timeout=60
+            )
+        except subprocess.TimeoutExpired:
+            yield Check(name, Verdict.FAILED, "no answer in 60 s", "see `dmesg`; reset the card")
+            continue
+        said = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
+        if done.returncode:
+            yield Check(
+                name, Verdict.FAILED, printable(said.partition(": ")[2] or "it crashed"), fix
+            )
+        else:
+            yield Check(name, Verdict.OK, said)
+
+
+def directories(config: Config) -> Iterator[Check]:
+    for key, path in (("state_dir", config.state_dir), ("run_dir", config.run_dir)):
+        there = next(each for each in (path, *path.parents) if os.access(each, os.F_OK))
+        disk, kind, shown = os.statvfs(there), _file_system(there), printable(str(path))
+        free = disk.f_bavail * disk.f_frsize
+        if not there.is_dir() or disk.f_flag & os.ST_RDONLY:
+            yield Check(key, Verdict.FAILED, f"{shown} can't be written", f"set {key} elsewhere")
+        elif key == "state_dir" and disk.f_flag & os.ST_NOEXEC:
+            detail = f"{shown} is mounted noexec, so containers can't load the shim"
+            yield Check(
+                key, Verdict.FAILED, detail, f"set {key} elsewhere, or remount it with exec"
+            )
+        elif free < LEAST_FREE_BYTES:
+            yield Check(key, Verdict.FAILED, f"{shown} has {format_size(free)} free", "make room")
+        elif key == "run_dir" and kind != "tmpfs":
+            detail = f"{shown} is on {kind}, where writeback can stall a launch"
+            yield Check(key, Verdict.WARNING, detail, f"set {key} on a tmpfs, such as /run")
+        else:
+            yield Check(key, Verdict.OK, f"{shown}, on {kind}, has {format_size(free)} free")
+
+
+def _file_system(path: Path) -> str:
+    device = path.stat().st_dev
+    line = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (\S+)"
+    found = re.search(line, procfs.read(os.getpid(), "mountinfo"), re.MULTILINE)
+    return found[1] if found else "an unknown file system"
+
+
+def selinux(config: Config) -> Check:
+    try:
+        enforcing = Path("/sys/fs/selinux/enforce").read_text().strip() == "1"
+    except OSError:
+        enforcing = False
+    if not enforcing:
+        return Check("selinux", Verdict.OK, "it is not enforcing")
+    shim = config.state_dir / "lib/container/libvgpu.so"
+    try:
+        label = os.getxattr(shim, "security.selinux").rstrip(b"\0").decode()
+    except OSError as error:
+        return Check("selinux", Verdict.WARNING, f"{shim}: {error.strerror}", "start the daemon")
+    if ":container_file_t:" in label:
+        return Check("selinux", Verdict.OK, "it is enforcing, and containers may load the shim")
+    fix = f"chcon -R -t container_file_t {config.state_dir}/lib {config.run_dir}/tenants"
+    return Check("selinux", Verdict.FAILED, f"the shim is labelled {label}", fix)
+
+
+def toolkit(config: Config, *, simulated: bool) -> Check:
+    name = "container toolkit"
+    if simulated:
+        return Check(name, Verdict.SKIPPED, "containers get the simulator from vgpud")
+    places = [
+        *(str(config.host_root / each) for each in _TOOLKIT_PLACES),
+        os.environ.get("PATH", ""),
+    ]
+    if found := next(
+        filter(None, (shutil.which(e, path=":".join(places)) for e in _TOOLKIT)), None
+    ):
+        return Check(name, Verdict.OK, found)
+    if os.environ.get("NVIDIA_VISIBLE_DEVICES") and Path("/dev/nvidiactl").exists():
+        return Check(name, Verdict.OK, "it gave this container the driver")
+    fix = "install nvidia-container-toolkit, then run `nvidia-ctk runtime configure`"
+    return Check(name, Verdict.WARNING, "it is not found, so containers get no driver", fix)
+
+
+def peers(config: Config, running: Snapshot | None) -> Iterator[Check]:
+    """A running daemon knows best: it has its own rights and namespaces."""
+    if running:
+        for source in running.sources:
+            if source.name in ("nvml", "store") and source.up:
+                continue
+            grave = source.name in ("nvml", "kubelet", "sole-plugin")
+            verdict = Verdict.OK if source.up else Verdict.FAILED if grave else Verdict.WARNING
+            cause, _, fix = (source.problem or "the daemon finds it in order").rpartition("; ")
+            yield Check(f"daemon: {source.name}", verdict, cause or fix, fix if cause else None)
+    else:
+        yield from _runtimes(config)
+        yield _pid_namespace()
+    if not any(each.name == "kubelet" for each in (running.sources if running else ())):
+        yield _kubelet(config)
+
+
+def _runtimes(config: Config) -> Iterator[Check]:
+    usual = sockets.usual(config.host_root, os.environ)
+    endpoints = (
+        [e for e in usual if os.access(e.socket, os.F_OK)]
+        if config.runtimes is None
+        else config.runtimes
+    )
+    for each in endpoints:
+        try:
+            procfs.knock(each.socket)
+        except OSError as error:
+            fix = "run vgpud as root" if isinstance(error, PermissionError) else "start it"
+            yield Check(
+                each.kind, Verdict.WARNING, f"{each.socket}: {error.strerror or error}", fix
+            )
+        else:
+            yield Check(each.kind, Verdict.OK, f"{each.socket} answers")
+    if not endpoints:
+        fix = "start one, or name its socket in `runtimes`"
+        yield Check("runtime", Verdict.WARNING, "none is in use, so containers show no names", fix)
+
+
+def _pid_namespace() -> Check:
+    if procfs.sees_every_process():
+        return Check("host-pids", Verdict.OK, "this is the host's pid namespace")
+    detail = "this is not the first pid namespace, so the audit may be blind"
+    return Check("host-pids", Verdict.WARNING, detail, "run on the host, or with --pid=host")
+
+
+def _kubelet(config: Config) -> Check:
+    socket = config.plugin.kubelet_dir / "device-plugins/kubelet.sock"
+    if not config.kubernetes:
+        if os.access(socket, os.F_OK):
+            return Check(
+                "kubelet",
+                Verdict.WARNING,
+                "one is here, and vgpud does not serve it",
+                "install the chart",
+            )
+        return Check("kubelet", Verdict.SKIPPED, "this is no Kubernetes node")
+    try:
+        procfs.knock(socket)
+    except OSError as error:
+        fix = "start the kubelet, or set plugin.kubelet_dir"
+        return Check("kubelet", Verdict.FAILED, f"{socket}: {error.strerror or error}", fix)
+    return Check("kubelet", Verdict.OK, f"{socket} answers")

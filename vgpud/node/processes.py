@@ -1,0 +1,108 @@
+"""The processes that hold slots in one tenant's ledger, followed from reading to reading."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from vgpud import procfs
+from vgpud.core.attribution import Activity
+from vgpud.core.hidden import hidden_bytes
+from vgpud.core.processes import Identity
+from vgpud.gpu.messages import ProcessSample
+from vgpud.node.meter import growth
+from vgpud.store.ledger import Process, Times
+from vgpud.store.policy import PolicyFile
+
+
+@dataclass
+class Tracked:
+    process: Process
+    host_pid: int | None
+    unchanged_since_ns: list[int]
+    """For each card, since when the process has neither allocated nor freed."""
+    activities: Sequence[Activity] = ()
+
+    @property
+    def key(self) -> Hashable:
+        return self.process.slot, self.process.generation
+
+
+class Processes:
+    """A `card` is an index into the tenant's shares."""
+
+    def __init__(self, policy: PolicyFile) -> None:
+        self._policy = policy
+        self._by_slot: dict[int, Tracked] = {}
+
+    def __iter__(self) -> Iterator[Tracked]:
+        return iter(self._by_slot.values())
+
+    def __len__(self) -> int:
+        return len(self._by_slot)
+
+    def follow(self, living: Iterable[Process], now_ns: int, elapsed_ns: int) -> None:
+        self._by_slot = {each.slot: self._track(each, now_ns, elapsed_ns) for each in living}
+
+    def _track(self, process: Process, now_ns: int, elapsed_ns: int) -> Tracked:
+        tracked = self._by_slot.get(process.slot)
+        if tracked is None or tracked.process.generation != process.generation:
+            tracked = Tracked(process, _host_pid(process), [now_ns] * len(process.holdings))
+        before, tracked.process = tracked.process, process
+        tracked.activities = [
+            _activity(old, new, elapsed_ns)
+            for old, new in zip(before.times, process.times, strict=True)
+        ]
+        for card, holding in enumerate(process.holdings):
+            if holding != before.holdings[card] or not holding.settled:
+                # Read after the ledger was: an NVML sample that began since has seen the change.
+                tracked.unchanged_since_ns[card] = time.monotonic_ns()
+        return tracked
+
+    @property
+    def nameless(self) -> int:
+        return sum(each.host_pid is None for each in self)
+
+    def name(self, candidates: Sequence[Identity]) -> None:
+        """Pairs the ledger's processes, which know only their own pids, with the host's."""
+        taken = {each.host_pid for each in self}
+        for tracked in self:
+            slot = tracked.process
+            for each in () if tracked.host_pid else candidates:
+                wrote = each.is_who_wrote(slot.pid, slot.pid_namespace, slot.start_ticks)
+                if wrote and each.pid not in taken:
+                    tracked.host_pid = each.pid
+                    taken.add(each.pid)
+                    break
+
+    def correct_hidden(self, card: int, began_ns: int, listed: Mapping[int, ProcessSample]) -> None:
+        """NVML's figure and the ledger's can be compared only if nothing moved between them."""
+        for tracked in self:
+            holding = tracked.process.holdings[card]
+            sample = listed.get(tracked.host_pid) if tracked.host_pid else None
+            if sample and sample.memory_bytes and tracked.unchanged_since_ns[card] < began_ns:
+                believed = self.hidden(tracked.process, card)
+                count = hidden_bytes(
+                    sample.memory_bytes, holding.held_bytes, holding.managed_bytes, believed
+                )
+                self._policy.set_hidden(card, tracked.process.slot, holding.hidden_epoch, count)
+
+    def hidden(self, process: Process, card: int) -> int:
+        holding = process.holdings[card]
+        corrected = self._policy.hidden(card, process.slot, holding.hidden_epoch)
+        return holding.hidden_bytes if corrected is None else corrected
+
+    def memory(self, process: Process, card: int) -> int:
+        return process.holdings[card].held_bytes + self.hidden(process, card)
+
+
+def _activity(old: Times, new: Times, elapsed_ns: int) -> Activity:
+    if not elapsed_ns:
+        return Activity()
+    return Activity(*(growth(a, b) / elapsed_ns for a, b in zip(old, new, strict=True)))
+
+
+def _host_pid(process: Process) -> int | None:
+    ours = process.pid_namespace == procfs.own_pid_namespace()
+    return process.pid if ours and procfs.start_ticks(process.pid) == process.start_ticks else None

@@ -1,0 +1,52 @@
+"""Opening spans. A trace passes between processes, and through records, as a W3C traceparent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.trace import Span, SpanKind
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+HEADER = "traceparent"
+
+_tracer = trace.get_tracer("vgpud")
+_propagator = TraceContextTextMapPropagator()
+
+
+def current() -> str:
+    """Empty outside any span, and when nothing is traced."""
+    carrier: dict[str, str] = {}
+    _propagator.inject(carrier)
+    return carrier.get(HEADER, "")
+
+
+def under(
+    parent: str | None,
+    name: str,
+    attributes: Mapping[str, Any] | None = None,
+    began_ns: int | None = None,
+) -> AbstractContextManager[Span]:
+    """With no parent, or a malformed one, it goes under the current span, if any."""
+    context = _propagator.extract({HEADER: parent or ""})
+    is_given = trace.get_current_span(context).get_span_context().is_valid
+    return _tracer.start_as_current_span(
+        name, context if is_given else None, attributes=attributes, start_time=began_ns
+    )
+
+
+@contextmanager
+def call(name: str) -> Iterator[dict[str, str]]:
+    """A call to a peer, traced only as part of something else. Gives the headers to send."""
+    if not trace.get_current_span().is_recording():
+        yield {}
+        return
+    with _tracer.start_as_current_span(name, kind=SpanKind.CLIENT):
+        yield {HEADER: current()}
+
+
+def past_call(name: str, began_ns: int, ended_ns: int) -> None:
+    """For one that was made before it was known whose story it is part of."""
+    _tracer.start_span(name, kind=SpanKind.CLIENT, start_time=began_ns).end(ended_ns)
