@@ -25,6 +25,7 @@ def node_object(
     nvlink: bool = True,
     rules: Rules | None = None,
     pods: dict[str, tuple[Held, ...]] | None = None,
+    spill_gib: int = 0,
 ) -> dict[str, Any]:
     """Each pair of cards has an NVLink, and each four a NUMA node."""
     rules, uuids = rules or Rules(), [card_uuid(name, index) for index in range(cards)]
@@ -46,7 +47,7 @@ def node_object(
         "metadata": {
             "name": name,
             "labels": {"vgpud.io/imaginary": "true"},
-            "annotations": {offers.OFFER: offers.encode(rules, rooms, pods or {})},
+            "annotations": {offers.OFFER: offers.encode(rules, rooms, pods or {}, spill_gib * GIB)},
         },
         "spec": {"taints": [{"key": "vgpud.io/imaginary", "effect": "NoSchedule"}]},
         "status": {"capacity": resources, "allocatable": resources},

@@ -132,6 +132,13 @@ CUDA_API cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags);
 CUDA_API cuMemFree_v2(CUdeviceptr address);
 CUDA_API cuMemAllocHost_v2(void **address, size_t bytes);
 CUDA_API cuMemFreeHost(void *address);
+enum { CU_HOST_PORTABLE = 1, CU_HOST_DEVICE_MAP = 2 };
+CUDA_API cuMemHostAlloc(void **address, size_t bytes, unsigned flags);
+CUDA_API cuMemHostGetDevicePointer_v2(CUdeviceptr *mapped, void *address, unsigned flags);
+typedef struct {
+    uint64_t words[8];
+} CUipcHandle;
+CUDA_API cuIpcGetMemHandle(CUipcHandle *handle, CUdeviceptr address);
 
 CUDA_API cuModuleLoadData(CUmodule *module, const void *image);
 CUDA_API cuModuleUnload(CUmodule module);

@@ -28,7 +28,7 @@
     /* hooks/linear.c */ \
     X(cuMemAlloc, , , 2000) X(cuMemAlloc, _v2, , 3020) \
     X(cuMemAllocPitch, , , 2000) X(cuMemAllocPitch, _v2, , 3020) \
-    X(cuMemAllocManaged, , , 6000) \
+    X(cuMemAllocManaged, , , 6000) X(cuIpcGetMemHandle, , , 4010) \
     X(cuMemFree, , , 2000) X(cuMemFree, _v2, , 3020) \
     /* hooks/array.c */ \
     X(cuArrayCreate, , , 2000) X(cuArrayCreate, _v2, , 3020) \
@@ -83,6 +83,7 @@
     X(cuDeviceGetCount) X(cuDeviceGetUuid) X(cuDeviceGetUuid_v2) X(cuDevicePrimaryCtxGetState) \
     X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxPushCurrent_v2) X(cuCtxPopCurrent_v2) \
     X(cuCtxFromGreenCtx) X(cuPointerGetAttribute) \
+    X(cuMemHostAlloc) X(cuMemHostGetDevicePointer_v2) X(cuMemFreeHost) \
     X(cuStreamGetCtx) X(cuStreamIsCapturing) X(cuThreadExchangeStreamCaptureMode) \
     X(cuEventCreate) X(cuEventRecord) X(cuEventQuery) X(cuEventElapsedTime) X(cuEventDestroy_v2) \
     X(cuDeviceGetMemPool) X(cuDeviceGetDefaultMemPool) X(cuMemPoolGetAttribute) \

@@ -45,7 +45,8 @@ struct policy_card {
     _Atomic uint32_t fit_ppm;  // scales every charge, so that the card's charges match its use
     _Atomic uint32_t manners;  // toward a tenant of higher priority that is at work
     struct bill bill;
-    uint8_t spare[64];
+    _Atomic uint64_t spill_limit_bytes; // of host memory, past the memory limit
+    uint8_t spare[56];
 };
 
 struct policy_process {
@@ -80,8 +81,10 @@ struct ledger_card {
     _Atomic uint64_t reservations;
     _Atomic uint64_t refused_allocations;
     _Atomic uint64_t last_refused_bytes;
-    _Atomic uint64_t context_bytes; // 1 more than the least that one took; 0 if never measured
-    uint8_t spare[96];
+    _Atomic uint64_t context_bytes;      // 1 more than the least that one took; 0 if never measured
+    _Atomic uint64_t card_full_refusals; // within the limit, and refused by the driver
+    _Atomic uint64_t last_was_card_full;
+    uint8_t spare[80];
 };
 
 // One process on one card. Only that process writes it, or a sibling once it is dead.
@@ -93,7 +96,7 @@ struct ledger_usage {
     _Atomic uint64_t changes_begun;
     _Atomic uint64_t changes_ended;
     _Atomic uint64_t guessing; // a context is being made, and its reservation is a guess
-    uint8_t spare_memory[8];
+    _Atomic uint64_t spilled_bytes;
     _Atomic int64_t due_ns;    // when its batches should be done; 0 if none, or with one card
     _Atomic uint64_t busy_ns;  // between the events of its batches
     _Atomic uint64_t clean_ns; // the part of that taken as uncontended

@@ -87,9 +87,10 @@ static void write_process(FILE *out, struct engine *engine, int index) {
         const struct holding *holding = &process->cards[card];
         (void)fprintf(out,
                       "%s{\"gpu_ns\":%" PRId64 ",\"meeting_ns\":%" PRId64 ",\"kernels\":%" PRIu64
-                      ",\"memory_bytes\":%" PRIu64 ",\"peak_bytes\":%" PRIu64 "}",
+                      ",\"memory_bytes\":%" PRIu64 ",\"peak_bytes\":%" PRIu64
+                      ",\"host_bytes\":%" PRId64 "}",
                       card ? "," : "", holding->gpu_ns, holding->meeting_ns, holding->kernels,
-                      holding->memory_bytes, holding->peak_bytes);
+                      holding->memory_bytes, holding->peak_bytes, holding->host_bytes);
     }
     (void)fputs("]}", out);
 }

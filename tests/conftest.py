@@ -69,9 +69,9 @@ def standalone(start, tmp_path):
 def tenant(tmp_path, machine, start, stack):
     numbers = itertools.count()
 
-    def make(memory=1 << 30, max_cores=100, cards=(0,)):
+    def make(memory=1 << 30, max_cores=100, cards=(0,), spill=0):
         made = StillTenant(
-            tmp_path / f"tenant{next(numbers)}", machine, start, memory, max_cores, cards
+            tmp_path / f"tenant{next(numbers)}", machine, start, memory, max_cores, cards, spill
         )
         stack.callback(made.files.ledger.close)
         return made

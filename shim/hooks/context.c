@@ -1,5 +1,6 @@
 #include "context.h"
 #include "hooks/hook.h"
+#include "memory/quota.h"
 
 // A layer below us may answer one form of these calls with another, through our exports.
 static THREAD_LOCAL bool inside;
@@ -13,17 +14,18 @@ static bool primary_is_active(CUdevice device) {
     return active;
 }
 
-#define CREATE(name, is_primary, undo, parameters, arguments)                                     \
-    CUresult name parameters {                                                                    \
-        REQUIRE_TENANT(name, UNPACK arguments);                                                   \
-        if (inside || !context) return cuda.name arguments;                                       \
-        struct birth birth = {.device = device, .primary = (is_primary)};                         \
-        TRY(context_prepare(&birth));                                                             \
-        CUresult result;                                                                          \
-        if (context_finish(&birth, BELOW(cuda.name arguments) == CUDA_SUCCESS ? *context : NULL)) \
-            return result;                                                                        \
-        undo;                                                                                     \
-        return CUDA_ERROR_OUT_OF_MEMORY;                                                          \
+#define CREATE(name, is_primary, undo, parameters, arguments)                                \
+    CUresult name parameters {                                                               \
+        REQUIRE_TENANT(name, UNPACK arguments);                                              \
+        if (inside || !context) return cuda.name arguments;                                  \
+        struct birth birth = {.device = device, .primary = (is_primary)};                    \
+        TRY(context_prepare(&birth));                                                        \
+        CUresult result;                                                                     \
+        if (BELOW(cuda.name arguments) != CUDA_SUCCESS && birth.reserved_bytes)              \
+            quota_note_failure(birth.card, birth.reserved_bytes, result);                    \
+        if (context_finish(&birth, result == CUDA_SUCCESS ? *context : NULL)) return result; \
+        undo;                                                                                \
+        return CUDA_ERROR_OUT_OF_MEMORY;                                                     \
     }
 
 static void release_primary(CUdevice device) {

@@ -1,6 +1,8 @@
 // Plain, pitched and managed memory.
 #include "hooks/block.h"
+#include "log.h"
 #include "memory/reserve.h"
+#include "memory/spill.h"
 
 // No card is known to pad a row further. If one does, the rest is reserved afterwards.
 enum { PITCH_ALIGNMENT = 512 };
@@ -10,7 +12,10 @@ CUresult cuMemAlloc(unsigned *address, unsigned bytes) {
 }
 
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes) {
-    ALLOCATE_BLOCK(cuMemAlloc_v2, address, cuMemFree_v2, bytes, BLOCK_DEVICE, address, bytes);
+    RESERVE_BLOCK(cuMemAlloc_v2, address, bytes, BLOCK_SPILLABLE, address, bytes);
+    if (UNLIKELY(block.kind == BLOCK_SPILLED)) return spill_allocate(address, block);
+    CUresult result = cuda.cuMemAlloc_v2(address, bytes);
+    KEEP_BLOCK(result, true, address, cuMemFree_v2);
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr *address, size_t bytes, unsigned flags) {
@@ -27,33 +32,56 @@ static bool resize(struct block *block, uint64_t bytes) {
     return true;
 }
 
-#define PITCHED(name, Address, Size, undo)                                                  \
-    CUresult name(Address address, Size pitch[], Size width, Size height,                   \
-                  unsigned element_bytes) {                                                 \
-        uint64_t expected = saturating_mul(round_up(width, PITCH_ALIGNMENT), height);       \
-        RESERVE_BLOCK(name, address, expected, BLOCK_DEVICE, address, pitch, width, height, \
-                      element_bytes);                                                       \
-        CUresult result = cuda.name(address, pitch, width, height, element_bytes);          \
-        KEEP_BLOCK(result, resize(&block, saturating_mul(*pitch, height)), address, undo);  \
+#define ROWS_BYTES saturating_mul(round_up(width, PITCH_ALIGNMENT), height)
+
+CUresult cuMemAllocPitch(unsigned *address, unsigned *pitch, unsigned width, unsigned height,
+                         unsigned element_bytes) {
+    RESERVE_BLOCK(cuMemAllocPitch, address, ROWS_BYTES, BLOCK_DEVICE, address, pitch, width, height,
+                  element_bytes);
+    CUresult result = cuda.cuMemAllocPitch(address, pitch, width, height, element_bytes);
+    KEEP_BLOCK(result, resize(&block, saturating_mul(*pitch, height)), address, cuMemFree);
+}
+
+CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height,
+                            unsigned element_bytes) {
+    bool is_valid = pitch && (element_bytes == 4 || element_bytes == 8 || element_bytes == 16);
+    RESERVE_BLOCK(cuMemAllocPitch_v2, address, ROWS_BYTES,
+                  is_valid ? BLOCK_SPILLABLE : BLOCK_DEVICE, address, pitch, width, height,
+                  element_bytes);
+    if (UNLIKELY(is_valid && block.kind == BLOCK_SPILLED)) {
+        *pitch = round_up(width, PITCH_ALIGNMENT);
+        return spill_allocate(address, block);
     }
+    CUresult result = cuda.cuMemAllocPitch_v2(address, pitch, width, height, element_bytes);
+    KEEP_BLOCK(result, pitch && resize(&block, saturating_mul(*pitch, height)), address,
+               cuMemFree_v2);
+}
 
-PITCHED(cuMemAllocPitch, unsigned *, unsigned, cuMemFree)
-PITCHED(cuMemAllocPitch_v2, CUdeviceptr *, size_t, cuMemFree_v2)
-
-#define FREE(name, Address)                                         \
-    CUresult name(Address address) {                                \
-        REQUIRE_TENANT(name, address);                              \
-        struct block block;                                         \
-        CUresult result;                                            \
-        if (LIKELY(blocks_take(address, &block))) {                 \
-            FREE_BLOCK(result, address, block, cuda.name(address)); \
-            return result;                                          \
-        }                                                           \
-        struct pool *pool = pools_take(address);                    \
-        result = cuda.name(address);                                \
-        pools_freed(pool, address, NULL, result);                   \
-        return result;                                              \
+#define FREE(name, Address)                                                         \
+    CUresult name(Address address) {                                                \
+        REQUIRE_TENANT(name, address);                                              \
+        struct block block;                                                         \
+        CUresult result;                                                            \
+        if (LIKELY(blocks_take(address, &block))) {                                 \
+            FREE_BLOCK(result, address, block,                                      \
+                       UNLIKELY(block.kind == BLOCK_SPILLED) ? spill_free(address)  \
+                                                             : cuda.name(address)); \
+            return result;                                                          \
+        }                                                                           \
+        struct pool *pool = pools_take(address);                                    \
+        result = cuda.name(address);                                                \
+        pools_freed(pool, address, NULL, result);                                   \
+        return result;                                                              \
     }
 
 FREE(cuMemFree, unsigned)
 FREE(cuMemFree_v2, CUdeviceptr)
+
+CUresult cuIpcGetMemHandle(CUipcHandle *handle, CUdeviceptr address) {
+    REQUIRE_TENANT(cuIpcGetMemHandle, handle, address);
+    CUresult result = cuda.cuIpcGetMemHandle(handle, address);
+    if (result != CUDA_SUCCESS && blocks_is_spilled(address))
+        log_error_once("this memory was spilled to the host, so CUDA IPC can't share it: allocate "
+                       "what is shared first, or raise the tenant's memory");
+    return result;
+}

@@ -8,36 +8,42 @@ struct view {
     uint64_t total, used, free;
 };
 
-// Never promises more than the card has, nor more than it has left.
+// Never promises more than the card has, nor more than it has left, apart from what may spill.
 static struct view view_of(int card, uint64_t usable, uint64_t card_free) {
     virtual_check_exports();
     struct view view = {.total = MIN(quota_limit(card), usable)};
     uint64_t used = quota_used(card);
     view.used = MIN(used, view.total);
     view.free = MIN(view.total - view.used, card_free);
-    return view;
+    uint64_t spill = quota_spill_limit(card);
+    if (!spill) return view;
+    uint64_t spilled = quota_spilled(card);
+    spilled = MIN(spilled, spill);
+    return (struct view){view.total + spill, view.used + spilled, view.free + spill - spilled};
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): Size is a type
-#define VIEWS(suffix, Size)                                                      \
-    CUresult cuMemGetInfo##suffix(Size *free_bytes, Size *total_bytes) {         \
-        REQUIRE_TENANT(cuMemGetInfo##suffix, free_bytes, total_bytes);           \
-        struct context *context;                                                 \
-        TRY(context_of(current_handle(), &context));                             \
-        if (!context) return cuda.cuMemGetInfo##suffix(free_bytes, total_bytes); \
-        Size card_free, card_total;                                              \
-        TRY(cuda.cuMemGetInfo##suffix(&card_free, &card_total));                 \
-        struct view view = view_of(context->card, card_total, card_free);        \
-        if (free_bytes) *free_bytes = (Size)view.free;                           \
-        if (total_bytes) *total_bytes = (Size)view.total;                        \
-        return CUDA_SUCCESS;                                                     \
-    }                                                                            \
-    CUresult cuDeviceTotalMem##suffix(Size *bytes, CUdevice device) {            \
-        REQUIRE_TENANT(cuDeviceTotalMem##suffix, bytes, device);                 \
-        TRY(cuda.cuDeviceTotalMem##suffix(bytes, device));                       \
-        int card = card_of_device(device);                                       \
-        if (card >= 0) *bytes = (Size)MIN(*bytes, quota_limit(card));            \
-        return CUDA_SUCCESS;                                                     \
+#define VIEWS(suffix, Size)                                                                      \
+    CUresult cuMemGetInfo##suffix(Size *free_bytes, Size *total_bytes) {                         \
+        REQUIRE_TENANT(cuMemGetInfo##suffix, free_bytes, total_bytes);                           \
+        struct context *context;                                                                 \
+        TRY(context_of(current_handle(), &context));                                             \
+        if (!context) return cuda.cuMemGetInfo##suffix(free_bytes, total_bytes);                 \
+        Size card_free, card_total;                                                              \
+        TRY(cuda.cuMemGetInfo##suffix(&card_free, &card_total));                                 \
+        struct view view = view_of(context->card, card_total, card_free);                        \
+        if (free_bytes) *free_bytes = (Size)MIN(view.free, (Size) - 1);                          \
+        if (total_bytes) *total_bytes = (Size)MIN(view.total, (Size) - 1);                       \
+        return CUDA_SUCCESS;                                                                     \
+    }                                                                                            \
+    CUresult cuDeviceTotalMem##suffix(Size *bytes, CUdevice device) {                            \
+        REQUIRE_TENANT(cuDeviceTotalMem##suffix, bytes, device);                                 \
+        TRY(cuda.cuDeviceTotalMem##suffix(bytes, device));                                       \
+        int card = card_of_device(device);                                                       \
+        if (card >= 0)                                                                           \
+            *bytes =                                                                             \
+                (Size)MIN(MIN(*bytes, quota_limit(card)) + quota_spill_limit(card), (Size) - 1); \
+        return CUDA_SUCCESS;                                                                     \
     }
 // NOLINTEND(bugprone-macro-parentheses)
 

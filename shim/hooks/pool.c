@@ -1,6 +1,7 @@
 #include "compute/meter.h"
 #include "hooks/hook.h"
 #include "memory/pools.h"
+#include "memory/spill.h"
 #include "tenant/cards.h"
 
 CUresult cuMemPoolCreate(CUpool *pool, const CUmemProperties *properties) {
@@ -72,6 +73,8 @@ static CUresult end(const struct growth *growth, CUresult result, const CUdevice
         REQUIRE_TENANT(name, address, stream);                          \
         struct block block;                                             \
         bool is_block = blocks_take(address, &block);                   \
+        if (is_block && block.kind == BLOCK_SPILLED)                    \
+            return spill_free_after(address, block, meaning(stream));   \
         struct pool *pool = is_block ? NULL : pools_take(address);      \
         CUresult result = cuda.name(address, stream);                   \
         if (!is_block)                                                  \

@@ -18,6 +18,7 @@ CUresult cuMemCreate(CUmemHandle *handle, size_t bytes, const CUmemProperties *p
     CHANGE_SCOPE(card);
     if (!memory_reserve(card, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
     CUresult result = cuda.cuMemCreate(handle, bytes, properties, flags);
+    quota_note_failure(card, bytes, result);
     if (result == CUDA_SUCCESS && !virtual_add(*handle, card, bytes)) {
         CUDA_CALL(cuMemRelease, *handle);
         result = CUDA_ERROR_OUT_OF_MEMORY;

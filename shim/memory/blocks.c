@@ -12,17 +12,48 @@ static struct block block_in(const struct map_entry *entry) {
     return (struct block){entry->owner, entry->bytes, (enum block_kind)entry->tag};
 }
 
-bool block_reserve(struct block block) {
-    int card = block.context->card;
-    if (!memory_reserve(card, block.bytes)) return false;
-    if (block.kind == BLOCK_MANAGED) tenant.slot->cards[card].managed_bytes += block.bytes;
-    return true;
+bool block_reserve(struct block *block) {
+    int card = block->context->card;
+    bool spillable = block->kind == BLOCK_SPILLABLE;
+    if (LIKELY(memory_try_reserve(card, block->bytes))) {
+        if (spillable) block->kind = BLOCK_DEVICE;
+        if (block->kind == BLOCK_MANAGED) tenant.slot->cards[card].managed_bytes += block->bytes;
+        return true;
+    }
+    if (spillable && quota_reserve_spill(card, block->bytes)) {
+        block->kind = BLOCK_SPILLED;
+        return true;
+    }
+    quota_count_refusal(card, block->bytes);
+    return false;
 }
 
 void block_release(struct block block) {
-    int card = block.context->card;
-    if (block.kind == BLOCK_MANAGED) tenant.slot->cards[card].managed_bytes -= block.bytes;
-    quota_release(card, block.bytes);
+    struct ledger_usage *usage = &tenant.slot->cards[block.context->card];
+    if (UNLIKELY(block.kind == BLOCK_SPILLED)) {
+        usage->spilled_bytes -= block.bytes;
+        return;
+    }
+    if (block.kind == BLOCK_MANAGED) usage->managed_bytes -= block.bytes;
+    quota_release(block.context->card, block.bytes);
+}
+
+struct search {
+    CUdeviceptr address;
+    bool found;
+};
+
+static bool look_for_spilled(const struct map_entry *entry, void *argument) {
+    struct search *search = argument;
+    search->found |= entry->tag == BLOCK_SPILLED && search->address - entry->key < entry->bytes;
+    return false;
+}
+
+bool blocks_is_spilled(CUdeviceptr address) {
+    LOCK_SCOPE(&lock);
+    struct search search = {address, false};
+    map_sweep(&blocks, look_for_spilled, &search);
+    return search.found;
 }
 
 bool blocks_add(uint64_t key, struct block block) {

@@ -3,7 +3,12 @@
 
 #include "context.h"
 
-enum block_kind { BLOCK_DEVICE, BLOCK_MANAGED };
+enum block_kind {
+    BLOCK_DEVICE,
+    BLOCK_MANAGED,
+    BLOCK_SPILLED,
+    BLOCK_SPILLABLE, // its reservation makes it BLOCK_DEVICE or BLOCK_SPILLED
+};
 
 struct block {
     struct context *context;
@@ -18,7 +23,9 @@ bool blocks_add(uint64_t key, struct block block);
 // Its bytes stay reserved. False if we never counted it.
 bool blocks_take(uint64_t key, struct block *block);
 
-bool block_reserve(struct block block);
+bool blocks_is_spilled(CUdeviceptr address); // anywhere in a block
+
+bool block_reserve(struct block *block);
 void block_release(struct block block);
 
 // Releases all that the context's end has freed.

@@ -116,8 +116,10 @@ CUresult graphs_begin_backing(struct backing *backing, const struct footprint *f
                                   .stream = stream,
                                   .user = footprint,
                                   .bytes = footprint->bytes[card]};
-        if (!growth->pool || !pools_begin_growth(growth))
-            return graphs_end_backing(backing, CUDA_ERROR_OUT_OF_MEMORY);
+        if (!growth->pool || !pools_begin_growth(growth)) {
+            graphs_end_backing(backing, CUDA_ERROR_NOT_PERMITTED); // the other cards were not full
+            return CUDA_ERROR_OUT_OF_MEMORY;
+        }
         backing->count++;
     }
     return CUDA_SUCCESS;

@@ -208,6 +208,8 @@ bool pools_begin_growth(struct growth *growth) {
     // Asked first because a reservation that fails looks for dead processes, with system calls.
     bool roomy =
         growth->reserved_bytes <= quota_left(card) && quota_reserve(card, growth->reserved_bytes);
+    for (int64_t until = 0; !roomy && quota_await_guesses(card, &until);)
+        roomy = quota_reserve(card, growth->reserved_bytes);
     if (!roomy) virtual_check_exports();
     LOCK_SCOPE(&lock);
     if (!roomy) {
@@ -246,6 +248,7 @@ bool pools_end_growth(const struct growth *growth, CUresult result, CUdeviceptr 
     } else if (result == CUDA_SUCCESS) {
         remember(pool, address);
     }
+    quota_note_failure(pool->card, growth->bytes, result);
     if (!fits) quota_count_refusal(pool->card, growth->bytes);
     quota_end_change(pool->card);
     return fits;

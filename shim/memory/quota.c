@@ -29,23 +29,54 @@ uint64_t quota_used(int card) {
 
 uint64_t quota_left(int card) { return saturating_sub(quota_limit(card), sum_of_slots(card)); }
 
-static bool try_reserve(int card, uint64_t bytes) {
+uint64_t quota_spilled(int card) {
+    uint64_t sum = 0;
+    for (uint32_t index = 0, span = ledger_span(tenant.ledger); index < span; index++)
+        sum = saturating_add(sum, tenant.ledger->slots[index].cards[card].spilled_bytes);
+    return sum;
+}
+
+static uint64_t spill_left(int card) {
+    return saturating_sub(quota_spill_limit(card), quota_spilled(card));
+}
+
+INLINE bool try_to_add(_Atomic uint64_t *own, uint64_t (*left)(int), int card, uint64_t bytes) {
     _Atomic uint64_t *count = &tenant.ledger->cards[card].reservations;
-    _Atomic uint64_t *held = &tenant.slot->cards[card].held_bytes;
     for (;;) {
         uint64_t seen = *count;
-        if (bytes > quota_left(card)) return false;
-        *held += bytes;
+        if (bytes > left(card)) return false;
+        *own += bytes;
         if (LIKELY(atomic_compare_exchange_strong(count, &seen, seen + 1))) return true;
-        *held -= bytes;
+        *own -= bytes;
     }
 }
 
+static bool try_reserve(int card, uint64_t bytes) {
+    return try_to_add(&tenant.slot->cards[card].held_bytes, quota_left, card, bytes);
+}
+
+bool quota_reserve_spill(int card, uint64_t bytes) {
+    return try_to_add(&tenant.slot->cards[card].spilled_bytes, spill_left, card, bytes);
+}
+
 void quota_count_refusal(int card, uint64_t bytes) {
-    tenant.ledger->cards[card].last_refused_bytes = bytes;
-    tenant.ledger->cards[card].refused_allocations++;
+    struct ledger_card *shared = &tenant.ledger->cards[card];
+    shared->last_refused_bytes = bytes;
+    shared->last_was_card_full = false;
+    shared->refused_allocations++;
     log_debug("refused %" PRIu64 " bytes on card %d: the tenant holds %" PRIu64 " of %" PRIu64,
               bytes, card, sum_of_slots(card), quota_limit(card));
+    if (bytes && bytes <= spill_left(card))
+        log_error_once("the memory limit is reached, and this kind of memory can't be spilled: "
+                       "only what cuMemAlloc and cuMemAllocPitch give can");
+}
+
+void quota_note_failure(int card, uint64_t bytes, CUresult result) {
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) return;
+    struct ledger_card *shared = &tenant.ledger->cards[card];
+    shared->last_refused_bytes = bytes;
+    shared->last_was_card_full = true;
+    shared->card_full_refusals++;
 }
 
 bool quota_reserve(int card, uint64_t bytes) {

@@ -7,6 +7,10 @@ INLINE uint64_t quota_limit(int card) {
     return PEEK(tenant.policy->cards[card].memory_limit_bytes);
 }
 
+INLINE uint64_t quota_spill_limit(int card) {
+    return PEEK(tenant.policy->cards[card].spill_limit_bytes);
+}
+
 // What the tenant's living processes hold.
 uint64_t quota_used(int card);
 
@@ -24,7 +28,13 @@ void quota_release(int card, uint64_t bytes);
 // moment, and gives true if it is worth trying again. `*until` starts at 0.
 bool quota_await_guesses(int card, int64_t *until);
 
+// Both count the dead too, so they come after a reservation that failed, or quota_used.
+uint64_t quota_spilled(int card);
+bool quota_reserve_spill(int card, uint64_t bytes);
+
 void quota_count_refusal(int card, uint64_t bytes);
+// For the driver's answer to a call that was within the limit.
+void quota_note_failure(int card, uint64_t bytes, CUresult result);
 
 // Between these the ledger and the driver may disagree, so nobody compares them.
 INLINE int quota_begin_change(int card) {

@@ -6,13 +6,17 @@
 #include "memory/quota.h"
 #include "memory/virtual.h"
 
-// False, and counted as a refusal, if it still does not fit.
-INLINE bool memory_reserve(int card, uint64_t bytes) {
+INLINE bool memory_try_reserve(int card, uint64_t bytes) {
     if (LIKELY(quota_reserve(card, bytes))) return true;
     for (int64_t until = 0; quota_await_guesses(card, &until);)
         if (quota_reserve(card, bytes)) return true;
     virtual_check_exports();
-    if (pools_make_room(card, bytes)) return true;
+    return pools_make_room(card, bytes);
+}
+
+// False, and counted as a refusal, if it still does not fit.
+INLINE bool memory_reserve(int card, uint64_t bytes) {
+    if (LIKELY(memory_try_reserve(card, bytes))) return true;
     quota_count_refusal(card, bytes);
     return false;
 }

@@ -135,7 +135,7 @@ static int reopen_ledger(int flags) {
 static void clear_memory(struct ledger_slot *slot) {
     for (int card = 0; card < MAX_CARDS; card++) {
         struct ledger_usage *usage = &slot->cards[card];
-        usage->held_bytes = usage->managed_bytes = usage->guessing = 0;
+        usage->held_bytes = usage->managed_bytes = usage->spilled_bytes = usage->guessing = 0;
         usage->due_ns = 0;
         hidden_store(usage, 0);
     }
@@ -186,7 +186,8 @@ void ledger_reap(struct ledger *ledger, int card, const struct ledger_slot *own)
     int fd = -1;
     for (uint32_t index = 0; index < ledger_span(ledger); index++) {
         struct ledger_slot *slot = &ledger->slots[index];
-        if (slot == own || !memory_of(slot, card, index)) continue;
+        if (slot == own || !(memory_of(slot, card, index) || slot->cards[card].spilled_bytes))
+            continue;
         if (fd < 0 && (fd = reopen_ledger(O_RDONLY)) < 0) break;
         if (!lifeline_lock(fd, F_RDLCK, index)) continue;
         log_debug("took back the memory of dead process %u", slot->pid);

@@ -56,6 +56,8 @@ static const struct form {
     BOTH(cuMemFree),
     FORM(cuMemAllocHost, 3020, _v2),
     FORM(cuMemFreeHost, 2000, ),
+    FORM(cuMemHostAlloc, 2020, ), FORM(cuMemHostGetDevicePointer, 3020, _v2),
+    FORM(cuIpcGetMemHandle, 4010, ),
     BOTH(cuArrayCreate), BOTH(cuArray3DCreate), FORM(cuArrayDestroy, 2000, ),
     FORM(cuMipmappedArrayCreate, 5000, ), FORM(cuMipmappedArrayDestroy, 5000, ),
     FORM(cuMemCreate, 10020, ), FORM(cuMemRelease, 10020, ),

@@ -93,7 +93,10 @@ static bool free_if_owned(const struct map_entry *block, void *owner) {
     return true;
 }
 
-void free_memory_of(CUcontext context) { map_sweep(&blocks, free_if_owned, context); }
+void free_memory_of(CUcontext context) {
+    map_sweep(&blocks, free_if_owned, context);
+    free_host_memory_of(context);
+}
 
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t bytes) {
     ENTER();
@@ -140,22 +143,6 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
     engine_unlock(&sim.engine);
     if (total_bytes)
         *total_bytes = (size_t)(sim.settings->memory_bytes - sim.settings->reserved_bytes);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuMemAllocHost_v2(void **address, size_t bytes) {
-    ENTER();
-    CUcontext context;
-    TRY(current_context(&context));
-    VALID(address);
-    TRY(check_unsafe_call());
-    *address = malloc(bytes);
-    return *address ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
-}
-
-CUresult cuMemFreeHost(void *address) {
-    ENTER_UNLOCKED();
-    free(address);
     return CUDA_SUCCESS;
 }
 

@@ -117,6 +117,7 @@ CUresult grow_context(CUcontext context, uint64_t bytes);
 CUresult take_memory(int card, uint64_t bytes);
 void give_memory(int card, uint64_t bytes);
 void free_memory_of(CUcontext context);
+void free_host_memory_of(CUcontext context);
 CUdeviceptr new_address(uint64_t bytes);
 bool is_device_address(CUdeviceptr address);
 // What dies with the current context. With a stream, a free takes its turn there.

@@ -77,6 +77,7 @@ struct context {
 struct holding {
     int64_t gpu_ns;     // time with one of the process's kernels running
     int64_t meeting_ns; // the part of that in which it only waited for another rank
+    int64_t host_bytes; // pinned, by a context on this card
     uint64_t memory_bytes, peak_bytes, kernels;
 };
 

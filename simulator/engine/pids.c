@@ -29,11 +29,13 @@ static bool is_process(const char *pid, const struct process *process) {
 static int32_t search(const struct process *process) {
     int32_t found = 0;
     DIR *all = opendir("/proc");
-    for (const struct dirent *entry; all && !found && (entry = readdir(all));)
-        if (entry->d_name[0] >= '1' && entry->d_name[0] <= '9' &&
-            is_process(entry->d_name, process))
-            found = (int32_t)strtol(entry->d_name, NULL, 10);
-    if (all) closedir(all);
+    if (!all) return 0;
+    for (const struct dirent *entry = readdir(all); entry && !found; entry = readdir(all)) {
+        const char *name = entry->d_name;
+        if (*name >= '1' && *name <= '9' && is_process(name, process))
+            found = (int32_t)strtol(name, NULL, 10);
+    }
+    closedir(all);
     return found;
 }
 

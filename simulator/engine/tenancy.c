@@ -41,8 +41,10 @@ static void bury(struct machine *machine, int process) {
     for (int i = 0; i < machine->context_span; i++)
         if (machine->contexts[i].in_use && machine->contexts[i].process == process)
             context_close(machine, i);
-    for (int card = 0; card < MAX_CARDS; card++)
+    for (int card = 0; card < MAX_CARDS; card++) {
         memory_give(machine, process, card, machine->processes[process].cards[card].memory_bytes);
+        machine->processes[process].cards[card].host_bytes = 0;
+    }
     machine->processes[process].alive = 0;
 }
 

@@ -125,3 +125,9 @@ def test_rates_keep_floors_and_ceilings_and_waste_nothing(asked):
 )
 def test_hidden_memory(nvml, held, managed, believed, expected):
     assert hidden_bytes(nvml, held, managed, believed) == expected
+
+
+def test_overcommitted_guarantees_shrink_together_and_an_idle_tenant_costs_nothing():
+    busy = [Demand(0.9, 1.0, 1, 1.0), Demand(0.3, 0.3, 5, 1.0), Demand(0.0, 1.0, 1, 1.0)]
+    assert rates(busy) == pytest.approx([0.75, 0.25, 0])
+    assert rates([*busy[:2], Demand(0.8, 0.8, 1, 0.0)])[:2] == pytest.approx([0.75, 0.25])

@@ -24,7 +24,7 @@ def card():
         pytest.skip("needs a real NVIDIA GPU")
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
-    with Sandbox(simulate=False) as node:
+    with Sandbox({"VGPUD_SPILL_BUDGET": "4Gi"}, simulate=False) as node:
         yield node
 
 

@@ -94,3 +94,9 @@ def test_tensorrt_below_its_share_keeps_its_throughput(work, tensorrt, tmp_path)
         "inferences_per_second", tmp_path / "engine", 10, share="--memory 4Gi --cores 99"
     )
     assert limited / bare > 0.97
+
+
+def test_pytorch_computes_in_spilled_memory(work):
+    seen = work("sum_past_the_limit", share="--memory 2Gi --spill 3Gi")
+    assert seen["total"] == 1 << 30
+    assert seen["on_card"] <= 2048 * MIB + UNSEEN

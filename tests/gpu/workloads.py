@@ -77,6 +77,18 @@ def fill_with_torch():
     return {"blocks": len(blocks)}
 
 
+def sum_past_the_limit():
+    """4 GiB of ones, in PyTorch's default allocator."""
+    import torch
+
+    before = _card_used()
+    blocks = [torch.ones(32 << 20, device="cuda") for _ in range(32)]
+    total = sum(int(each.cpu().count_nonzero()) for each in blocks)
+    del blocks[-1]
+    torch.cuda.empty_cache()
+    return {"total": total, "on_card": _card_used() - before}
+
+
 def cublas_first():
     import torch  # noqa: F401 - it loads cuBLAS, and makes no context
 

@@ -214,7 +214,7 @@ def test_the_schedulers_choice_is_heeded_if_it_fits_and_the_node_says_what_it_ga
 
     eventually(lambda: len(told()) == 3)
     [held] = told()[api.objects["pods"]["b"]["metadata"]["uid"]]
-    assert held.loads == {A: (10 * GIB, 0, 1)}
+    assert held.loads == {A: (10 * GIB, 0, 1, 0)}
 
 
 def test_the_node_never_has_less_than_its_pods_ask_for(serve, api, arrive):
@@ -268,3 +268,31 @@ def test_a_pods_story_joins_the_schedulers_trace(serve, kubelet, api, arrive, co
     assert collector.lineage("release") == ["placement", "allocate", "admit", "release"]
     assert collector.span("release").trace_id.hex() == OUTSIDE_TRACE
     assert collector.lineage("v1.PodResourcesLister/List")[0] == "GetPreferredAllocation"
+
+
+def test_scaled_cards_are_offered_and_hamis_oversubscription_spills(
+    serve, kubelet, api, arrive, enter
+):
+    scaled = {
+        "VGPUD_CARDS": "{all = {memory_scale = 2, core_scale = 2}}",
+        "VGPUD_SPILL_BUDGET": "13Gi",
+    }
+    node = serve(scaled, allow_oversubscribe=True)
+    offered = eventually(lambda: api.objects["nodes"]["n"].get("status"))["capacity"]
+    assert (offered["nvidia.com/gpumem"], offered["nvidia.com/gpucores"]) == ("65536", "400")
+
+    large = container(gpu=1, gpumem=24 * 1024, gpucores=100, env={"CUDA_OVERSUBSCRIBE": "true"})
+    ids, edits = kubelet.allocate(
+        *arrive(manifest("large", large, annotations={"nvidia.com/use-gpuuuid": A}))
+    )
+    assert kubelet.before_start(ids) is None
+    program = enter(node, edits).opened()
+    assert program.fill(256 * MIB) == 24 * GIB - CONTEXT
+    assert node.machine.truth().of(program.pid).memory_bytes == 12 * GIB
+
+    beside = pod("beside", on=A)
+    beside["metadata"]["annotations"]["vgpud.io/spill"] = "2Gi"
+    ids, _ = kubelet.allocate(*arrive(beside))
+    assert "1 GiB of the node's spill_budget" in kubelet.before_start(ids)
+    api.patch("pods", "beside", {"metadata": {"annotations": {"vgpud.io/spill": "1Gi"}}})
+    eventually(lambda: kubelet.before_start(ids) is None)

@@ -236,3 +236,13 @@ def test_a_bind_hands_its_trace_to_the_node(serve, api, collector):
     assert collector.lineage("POST binding") == ["bind", "POST binding"]
     handed = api.objects["pods"]["p"]["metadata"]["annotations"]["vgpud.io/traceparent"]
     assert collector.span("bind").span_id.hex() in handed
+
+
+def test_spills_fit_the_nodes_budget(serve):
+    scheduler = serve(node_object("n", spill_gib=10), node_object("none"))
+    spilling = {"vgpud.io/spill": "4Gi"}
+    assert scheduler.bind(pod("first", gpu=2, annotations=spilling), "n") == ""
+    assert scheduler.refusals(pod(annotations=spilling), "n", "none") == {
+        "n": "needs 4 GiB to spill to; 2 GiB of the node's spill_budget is left",
+        "none": "needs 4 GiB to spill to; the node has no spill_budget",
+    }

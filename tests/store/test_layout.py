@@ -79,7 +79,7 @@ def test_version_1_keeps_every_field_in_its_place():
     released = {
         layout.Policy: "confirmed 16 card_count 20 metered 24 heartbeat_ns 32 cards 128",
         layout.PolicyCard: "uuid 0 memory_limit_bytes 16 ceiling_ppm 24 rate_ppm 28 fit_ppm 32 "
-        "manners 36 bill 40",
+        "manners 36 bill 40 spill_limit_bytes 64",
         layout.Bill: "gpu_ns 0 charged_ns 8 lent_ns 16",
         layout.PolicyProcess: "hidden 0 own_ppm 8",
         layout.Ledger: "slot_span 16 unknown_entry_points 20 cards 128",
@@ -87,7 +87,7 @@ def test_version_1_keeps_every_field_in_its_place():
         "refused_allocations 136 last_refused_bytes 144",
         layout.LedgerSlot: "generation 0 pid 4 pid_namespace 8 start_ticks 16 cards 64",
         layout.LedgerUsage: "held_bytes 0 managed_bytes 8 hidden 16 changes_begun 24 "
-        "changes_ended 32 busy_ns 64 clean_ns 72 slept_ns 80 waited 88",
+        "changes_ended 32 spilled_bytes 48 busy_ns 64 clean_ns 72 slept_ns 80 waited 88",
     }
     for struct, places in released.items():
         for name, offset in re.findall(r"(\w+) (\d+)", places):

@@ -37,4 +37,4 @@ def _toml(value: object) -> str:
             return f'"{count // 1024}Ki"'
         case PartOfCard(percent):
             return f'"{percent:g}%"'
-    return msgspec.json.encode(value if isinstance(value, int) else str(value)).decode()
+    return msgspec.json.encode(value if isinstance(value, int | float) else str(value)).decode()

@@ -6,6 +6,7 @@ EXAMPLES = {
     "run": (
         "vgpud run --memory 4Gi --cores 30 -- python train.py",
         "vgpud run --name batch --memory 50% --cores 10 --max-cores 100 --priority low -- ./job",
+        "vgpud run --memory 8Gi --spill 16Gi -- python large.py",
     ),
     "create": ("vgpud create notebook --memory 4Gi --cores 30",),
     "flags": (

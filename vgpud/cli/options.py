@@ -12,7 +12,7 @@ import click
 from vgpud import paths
 from vgpud.api.client import Client
 from vgpud.core.share import Request, parse_priority, parse_weight
-from vgpud.core.units import parse_cores, parse_size
+from vgpud.core.units import parse_cores, parse_size, parse_size_or_zero
 from vgpud.errors import UsageError, VgpudError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -70,6 +70,7 @@ _SHARE_FLAGS = (
     ("--max-cores", "PERCENT", parse_cores, "The most GPU time, when others leave it.", "--cores"),
     ("--weight", "NUMBER", parse_weight, "Its claim on the time that others leave.", "1"),
     ("--priority", "high|normal|low", parse_priority, "Whose work goes first.", "normal"),
+    ("--spill", "SIZE", parse_size_or_zero, "Host memory to use past --memory. Experimental.", "0"),
 )
 
 

@@ -46,11 +46,13 @@ def command(client: Client, as_json: bool) -> None:
 
 def _summary(card: CardStatus) -> str:
     busy = "" if card.cores_used is None else f", {card.cores_used:.0f}% busy"
+    scaled = card.memory_offered_bytes != card.memory_total_bytes
+    real = f"; it really has {format_size(card.memory_total_bytes)}" if scaled else ""
     withheld = card.memory_foreign_bytes
     foreign = f"; {format_size(withheld)} is held outside any share" if withheld else ""
     return (
-        f"{format_size(card.memory_reserved_bytes)} of {format_size(card.memory_total_bytes)} "
-        f"and {card.cores_reserved} of 100 cores promised{busy}{foreign}"
+        f"{format_size(card.memory_reserved_bytes)} of {format_size(card.memory_offered_bytes)} "
+        f"and {card.cores_reserved} of {card.cores_offered} cores promised{busy}{real}{foreign}"
     )
 
 
@@ -66,9 +68,12 @@ def _some(items: Sequence[object]) -> str:
 
 
 def _row(tenant: TenantStatus, share: TenantCardStatus) -> tuple[str, ...]:
+    spilled, limit = format_size(share.spilled_bytes), format_size(share.spill_limit_bytes)
+    spill = f", {spilled} of {limit} spilled" if share.spill_limit_bytes else ""
     return (
         f"{tenant.name} (HAMi)" if tenant.kind == "hami" else tenant.name,
-        f"{format_size(share.memory_used_bytes)} of {format_size(share.memory_limit_bytes)}",
+        f"{format_size(share.memory_used_bytes)} of {format_size(share.memory_limit_bytes)}"
+        + spill,
         str(share.cores),
         str(share.max_cores),
         f"{share.cores_used:.1f}",

@@ -10,6 +10,7 @@ from vgpud import paths
 from vgpud.config import values
 from vgpud.config.values import SWITCH, Address, directory, one_of, whole
 from vgpud.core.share import CardSettings
+from vgpud.core.units import Bytes, Size
 from vgpud.gpu import health
 from vgpud.runtimes.sockets import Endpoint
 from vgpud.simulation.profiles import MOST_CARDS, PROFILES
@@ -31,6 +32,7 @@ class PluginConfig(Struct, frozen=True):
     evict_after_seconds: int = 120
     allow_raising: bool = False
     allow_opt_out: bool = False
+    allow_oversubscribe: bool = False
 
 
 class Config(Struct, frozen=True):
@@ -56,6 +58,7 @@ class Config(Struct, frozen=True):
     cards: dict[str, CardSettings] = {}
     ignored_xids: tuple[int, ...] = health.APPLICATION_XIDS
     xid_quiet_seconds: int = 10
+    spill_budget: Size = Bytes(0)
     kubernetes: bool = False
     node_name: str | None = None
     plugin: PluginConfig = PluginConfig()
@@ -85,6 +88,7 @@ KEYS = {
     "cards": values.CARDS,
     "ignored_xids": values.XIDS,
     "xid_quiet_seconds": whole(1, 86400),
+    "spill_budget": values.BUDGET,
     "kubernetes": SWITCH,
     "node_name": values.matching(r"[a-z0-9][a-z0-9.-]{0,252}", "the name of a Kubernetes node"),
     "plugin.dialect": one_of("hami", "tencent", "alnair"),
@@ -97,10 +101,12 @@ KEYS = {
     "plugin.evict_after_seconds": whole(0, 86400),
     "plugin.allow_raising": SWITCH,
     "plugin.allow_opt_out": SWITCH,
+    "plugin.allow_oversubscribe": SWITCH,
     "simulator.profile": one_of(*PROFILES),
     "simulator.cards": whole(1, MOST_CARDS),
 }
 RELOADABLE = (
     *("log_level", "stop_offenders", "placement", "cards", "ignored_xids", "xid_quiet_seconds"),
-    *("log_format", "metric_names", "plugin.hide_full_cards", "plugin.evict_after_seconds"),
+    *("log_format", "metric_names", "spill_budget"),
+    *("plugin.hide_full_cards", "plugin.evict_after_seconds"),
 )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from vgpud.core.share import CardSettings, is_uuid
-from vgpud.core.units import Size, parse_size, quoted
+from vgpud.core.units import Size, parse_size, parse_size_or_zero, quoted
 from vgpud.errors import UsageError
 from vgpud.gpu.health import ALL_CARDS
 from vgpud.runtimes.sockets import KINDS, Endpoint
@@ -111,6 +111,12 @@ def _size(value: object) -> Size:
     return parse_size(str(value).removesuffix(".0"))
 
 
+def _scale(value: object) -> float:
+    if isinstance(value, bool) or not 0.01 <= float(str(value)) <= 100:
+        raise UsageError(f"{quoted(value)} is not a scale: use a number from 0.01 to 100")
+    return float(str(value))
+
+
 def _cards(value: object) -> dict[str, CardSettings]:
     if isinstance(value, str):
         value = tomllib.loads(f"cards = {value}")["cards"]
@@ -120,7 +126,14 @@ def _cards(value: object) -> dict[str, CardSettings]:
 
 
 def _card(name: str, table: object) -> CardSettings:
-    forms = {"exclude": _switch, "whole": _switch, "reserve_memory": _size, "memory": _size}
+    forms = {
+        "exclude": _switch,
+        "whole": _switch,
+        "reserve_memory": _size,
+        "memory": _size,
+        "memory_scale": _scale,
+        "core_scale": _scale,
+    }
     if not (is_uuid(name.strip()) or name.strip().lower() == ALL_CARDS):
         raise UsageError(f"{quoted(name)} is no card: use its UUID, or {ALL_CARDS}")
     if not isinstance(table, dict):
@@ -153,4 +166,8 @@ XIDS = Key("a list of Xid codes, such as [13, 31]", _xids)
 CARDS = Key(
     'tables such as [cards."GPU-…"] or [cards.all], where exclude and whole are true or false',
     _cards,
+)
+BUDGET = Key(
+    "0, a size such as 64Gi, or a part of the host's memory such as 25%",
+    lambda value: parse_size_or_zero(str(value).removesuffix(".0")),
 )

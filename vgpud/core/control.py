@@ -95,5 +95,5 @@ def decide(
 
 
 def is_whole_card(share: Share, card: Card) -> bool:
-    everything = share.cores == 100 or share.memory_bytes >= card.memory_bytes
+    everything = share.cores == 100 or share.memory_bytes >= card.real_bytes
     return everything and share.max_cores == 100

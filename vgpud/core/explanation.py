@@ -88,7 +88,7 @@ def _pace(
 ) -> Iterator[str]:
     throttled, queued = share.throttled_percent, share.at_work_percent - share.cores_used
     busiest = sorted((each for each in others if each[1] >= 1), key=lambda each: -each[1])
-    spare = 100 - card.cores_reserved
+    spare = max(0, min(card.cores_offered - card.cores_reserved, 100 - share.cores))
     if not share.memory_used_bytes and not share.cores_used:
         yield "Nothing of it is on this card now."
     elif throttled >= NOTICEABLE and share.cores_allowed >= share.max_cores - 0.5:
@@ -115,25 +115,41 @@ def _pace(
 def _memory(
     tenant: TenantStatus, share: TenantCardStatus, card: CardStatus, now: float
 ) -> Iterator[str]:
+    if share.spill_limit_bytes:
+        slow = " The GPU reaches that over PCIe, many times slower." * bool(share.spilled_bytes)
+        spilled, limit = format_size(share.spilled_bytes), format_size(share.spill_limit_bytes)
+        yield f"It has spilled {spilled} to host memory, of the {limit} that it may.{slow}"
     if not (refusal := share.last_refusal):
         yield "No allocation has been refused."
         return
-    when = (
-        "before the daemon started"
-        if refusal.at is None
-        else f"{max(0, now - refusal.at):,.0f} s ago"
+    ago = "" if refusal.at is None else f"{max(0, now - refusal.at):,.0f} s ago"
+    last = (
+        f"Its last refused allocation was of {format_size(refusal.memory_bytes)}, "
+        f"{ago or 'before the daemon started'}"
     )
+    if refusal.card_was_full:
+        offered, real = map(format_size, (card.memory_offered_bytes, card.memory_total_bytes))
+        scaled = card.memory_offered_bytes > card.memory_total_bytes
+        cause = (
+            f"It offers {offered} and has {real}"
+            if scaled
+            else "Something outside any share had it"
+        )
+        yield (
+            f"{last}: the card was full, not its share. {cause}, so a larger share would not help; "
+            "`vgpud status` shows who holds the memory."
+        )
+        return
     yield (
-        f"Its last refused allocation was of {format_size(refusal.memory_bytes)}, {when}: it would "
-        f"have passed its memory limit. There have been {share.refused_allocations:,} in all."
+        f"{last}: it would have passed its memory limit. There have been "
+        f"{share.refused_allocations:,} in all."
     )
-    free = card.memory_total_bytes - card.memory_reserved_bytes - card.memory_foreign_bytes
-    if free >= refusal.memory_bytes:
+    if (free := card.memory_unpromised_bytes) >= refusal.memory_bytes:
         more = min(free, max(refusal.memory_bytes, share.memory_limit_bytes))
         wanted = f"{(share.memory_limit_bytes + more) // MIB}Mi"
         yield _advice("To give it more", tenant, "memory", wanted)
     else:
-        yield f"The card has only {format_size(max(0, free))} unpromised: it needs another card."
+        yield f"The card has only {format_size(free)} unpromised: it needs another card."
 
 
 def _advice(purpose: str, tenant: TenantStatus, setting: str, value: str) -> str:

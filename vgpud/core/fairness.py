@@ -21,6 +21,10 @@ def rates(demands: Sequence[Demand]) -> list[float]:
     The level is the highest at which what the tenants would take still fits the card. A tenant
     that wants little keeps a rate of at least its floor, so it needs nobody's leave to wake up.
     """
+    if sum(min(each.want, each.floor) for each in demands) > 1.001:
+        # Overcommitted guarantees are all being claimed: each gets the same part of its own.
+        level = _level([Demand(0, each.floor, each.floor, each.want) for each in demands])
+        return [each.floor * min(1.0, level) for each in demands]
     level = _level(demands)
     return [min(each.ceiling, each.floor + each.weight * level) for each in demands]
 

@@ -48,6 +48,7 @@ class Needs(Struct, frozen=True, dict=True):
     spares_links: bool = False
     """A single card is the least linked, which keeps the well linked together for others."""
     alone: bool = False
+    alone_if_all_cores: bool = False
     needs_spare_cores: bool = False
     """Though it has no guarantee, it joins no card whose time is all promised."""
     slots: int | None = None
@@ -96,7 +97,8 @@ def objection(request: Request, needs: Needs, room: Room) -> str | None:
         return SHORT_OF_MEMORY
     if request.cores > room.cores:
         return SHORT_OF_CORES
-    if needs.alone and room.promised.holders:
+    alone = needs.alone or (needs.alone_if_all_cores and request.cores >= card.cores)
+    if alone and room.promised.holders:
         return IN_USE
     if needs.needs_spare_cores and not room.cores:
         return ALL_TIME_PROMISED

@@ -60,7 +60,7 @@ def place(
 def fullness_of(room: Room, needs: Needs) -> float:
     """From 0 to 1."""
     slots = room.promised.holders / needs.slots if needs.slots else 0
-    parts = slots, 1 - room.cores / 100, 1 - room.memory_bytes / room.card.memory_bytes
+    parts = slots, 1 - room.cores / room.card.cores, 1 - room.memory_bytes / room.card.memory_bytes
     return sum(a * b for a, b in zip(parts, needs.weights, strict=True)) / sum(needs.weights)
 
 

@@ -23,9 +23,10 @@ class Load(NamedTuple):
     memory_bytes: int = 0
     cores: int = 0
     holders: int = 0
+    spill_bytes: int = 0
 
     def plus(self, other: Load) -> Load:
-        return Load(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+        return Load(self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3])
 
 
 Loads = Mapping[str, Load]
@@ -33,7 +34,10 @@ Loads = Mapping[str, Load]
 
 
 def loads_of(shares: Iterable[Share]) -> dict[str, Load]:
-    return summed({share.uuid: Load(share.memory_bytes, share.cores, 1)} for share in shares)
+    return summed(
+        {share.uuid: Load(share.memory_bytes, share.cores, 1, share.spill_bytes)}
+        for share in shares
+    )
 
 
 def summed(parts: Iterable[Loads]) -> dict[str, Load]:
@@ -58,7 +62,7 @@ class Room(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @cached_property
     def cores(self) -> int:
-        return max(0, 100 - self.promised.cores)
+        return max(0, self.card.cores - self.promised.cores)
 
     def taking(self, loads: Loads) -> Room:
         load = loads.get(self.card.uuid)
@@ -72,7 +76,7 @@ class Room(Struct, frozen=True, omit_defaults=True, dict=True):
         return self.memory_bytes if nearly else wanted
 
     def share_for(self, request: Request) -> Share:
-        return replace(request.on(self.card), memory_bytes=self.memory_for(request))
+        return request.on(self.card, self.memory_for(request))
 
     def shortfall(self, memory_bytes: int, cores: int) -> str:
         also = f" and {cores} cores" if cores else ""

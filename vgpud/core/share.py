@@ -11,6 +11,7 @@ from msgspec.structs import astuple, replace
 from vgpud.core.units import (
     CORES_FORMS,
     LARGEST_SIZE,
+    SIZE_FORMS,
     Bytes,
     PartOfCard,
     Size,
@@ -66,7 +67,8 @@ class Card(Struct, frozen=True, omit_defaults=True):
     uuid: str
     name: str
     memory_bytes: int
-    """What programs can have: the card's memory less the driver's reserve and the operator's."""
+    """What programs can have: the card's memory less the driver's reserve and the operator's,
+    times `memory_scale`."""
     numa_node: int | None = None
     links: dict[str, int] = {}
     """By UUID, how well it is joined to each other card. More is better."""
@@ -75,6 +77,12 @@ class Card(Struct, frozen=True, omit_defaults=True):
     """What the operator keeps out of `memory_bytes`."""
     excluded: bool = False
     kept_whole: bool = False
+    memory_scale: float = 1.0
+    cores: int = 100
+
+    @property
+    def real_bytes(self) -> int:
+        return round(self.memory_bytes / self.memory_scale)
 
 
 class CardSettings(Struct, frozen=True):
@@ -85,6 +93,8 @@ class CardSettings(Struct, frozen=True):
     reserve_memory: Size | None = None
     memory: Size | None = None
     """For a card of which NVML knows no size."""
+    memory_scale: float | None = None
+    core_scale: float | None = None
 
     def over(self, general: CardSettings) -> CardSettings:
         pairs = zip(astuple(self), astuple(general), strict=True)
@@ -95,7 +105,9 @@ class CardSettings(Struct, frozen=True):
         reserved = size_in_bytes(self.reserve_memory, total) if self.reserve_memory else 0
         return replace(
             card,
-            memory_bytes=max(0, total - reserved),
+            memory_bytes=int(max(0, total - reserved) * (self.memory_scale or 1)),
+            memory_scale=self.memory_scale or 1.0,
+            cores=round(100 * (self.core_scale or 1)),
             reserved_bytes=reserved,
             excluded=bool(self.exclude),
             kept_whole=bool(self.whole),
@@ -113,12 +125,22 @@ class Share(Struct, frozen=True):
     priority: Priority = Priority.NORMAL
     ceiling_given: bool = False
     """If not, the ceiling follows the guarantee when that is changed."""
+    spill_bytes: int = 0
+    """Of host memory, for what it allocates past its limit."""
+    spills_within: bool = False
+    """The spill is a part of `memory_bytes`, and not on top of it."""
+
+    @property
+    def limit_bytes(self) -> int:
+        """On the card itself."""
+        return self.memory_bytes - self.spill_bytes * self.spills_within
 
     def __str__(self) -> str:
         ceiling = f" (up to {self.max_cores})" if self.max_cores != self.cores else ""
+        spill = f", and {format_size(self.spill_bytes)} to spill to" if self.spill_bytes else ""
         return (
-            f"{format_size(self.memory_bytes)} and {self.cores} cores{ceiling} of {self.uuid}, "
-            f"weight {self.weight:g}, priority {self.priority}"
+            f"{format_size(self.limit_bytes)} and {self.cores} cores{ceiling} of {self.uuid}, "
+            f"weight {self.weight:g}, priority {self.priority}{spill}"
         )
 
 
@@ -133,6 +155,9 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     priority: Priority = Priority.NORMAL
     gpus: tuple[str, ...] = ()
     """The UUID of each card to have the share of. With none, one card is chosen."""
+    spill: Size | None = None
+    oversubscribe: bool = False
+    """With no `spill`, the part of its memory that a card's scaling has made up is spilled."""
 
     def __post_init__(self) -> None:
         if not (self.name.strip() and self.name.isprintable() and len(self.name) <= LONGEST_NAME):
@@ -158,13 +183,25 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
         if isinstance(self.memory, PartOfCard) and not 0 < self.memory.percent <= 100:
             raise UsageError(f"memory {self.memory.percent:g}% is not a part of a card")
 
+        amount = self.spill.count if isinstance(self.spill, Bytes) else 0
+        percent = self.spill.percent if isinstance(self.spill, PartOfCard) else 0
+        if not (0 <= amount <= LARGEST_SIZE and 0 <= percent <= 100):
+            raise UsageError(f"spill is out of range: use 0, or {SIZE_FORMS}")
+
     def memory_on(self, card: Card) -> int:
         return size_in_bytes(self.memory or PartOfCard(self.cores or 100), card.memory_bytes)
 
-    def on(self, card: Card) -> Share:
+    def on(self, card: Card, settling_for: int = 0) -> Share:
+        memory, within = (
+            settling_for or self.memory_on(card),
+            self.oversubscribe and self.spill is None,
+        )
+        spill = size_in_bytes(self.spill, card.memory_bytes) if self.spill else 0
         return Share(
             uuid=card.uuid,
-            memory_bytes=self.memory_on(card),
+            spill_bytes=max(0, memory - int(memory / card.memory_scale)) if within else spill,
+            spills_within=within,
+            memory_bytes=memory,
             cores=self.cores,
             max_cores=self.max_cores or self.cores or 100,
             weight=self.weight,
@@ -182,6 +219,7 @@ class Change(Struct, frozen=True, forbid_unknown_fields=True):
     max_cores: int | None = None
     weight: float | None = None
     priority: Priority | None = None
+    spill: Size | None = None
 
     def of(self, share: Share) -> Request:
         kept_ceiling = share.max_cores if share.ceiling_given else None
@@ -193,4 +231,6 @@ class Change(Struct, frozen=True, forbid_unknown_fields=True):
             weight=share.weight if self.weight is None else self.weight,
             priority=self.priority or share.priority,
             gpus=(share.uuid,),
+            spill=self.spill or (None if share.spills_within else Bytes(share.spill_bytes)),
+            oversubscribe=share.spills_within,
         )

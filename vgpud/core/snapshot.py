@@ -38,12 +38,17 @@ class CardStatus(Struct, frozen=True):
     kept_whole: bool = False
     numa_node: int | None = None
     xids: int = 0
+    memory_offered_bytes: int = 0
+    cores_offered: int = 100
+    memory_unpromised_bytes: int = 0
 
 
 class Refusal(Struct, frozen=True):
     memory_bytes: int
     at: float | None
     """In Unix time; None if it was before this daemon started."""
+    card_was_full: bool = False
+    """Otherwise it would have passed the tenant's limit."""
 
 
 class TenantCardStatus(Struct, frozen=True):
@@ -65,6 +70,9 @@ class TenantCardStatus(Struct, frozen=True):
     at_work_percent: float = 0.0
     idle_seconds: float | None = None
     memory_hidden_bytes: int = 0
+    spill_limit_bytes: int = 0
+    spilled_bytes: int = 0
+    card_full_refusals: int = 0
     last_refusal: Refusal | None = None
 
 
@@ -121,3 +129,5 @@ class Snapshot(Struct, frozen=True):
     waiting: tuple[Waiting, ...] = ()
     node: str = ""
     counts: Counts = field(default_factory=Counts)
+    spill_budget_bytes: int = 0
+    spill_reserved_bytes: int = 0

@@ -64,6 +64,11 @@ def parse_size(text: str) -> Size:
     return Bytes(count)
 
 
+def parse_size_or_zero(text: str) -> Size:
+    is_zero = re.fullmatch(r"0+ ?(%|[kmgt]i?b?)?", text.strip(), re.IGNORECASE)
+    return Bytes(0) if is_zero else parse_size(text)
+
+
 def parse_cores(text: str) -> int:
     match = _CORES.fullmatch(text.strip())
     if not match or int(match[1]) > 100:

@@ -53,8 +53,14 @@ ASSUMPTIONS = {
 }
 
 
+def _free_cores(card: CardStatus) -> int:
+    return min(100, card.cores_offered) - card.cores_reserved
+
+
 def _free_bytes(card: CardStatus) -> int:
-    return card.memory_total_bytes - card.memory_reserved_bytes - card.memory_foreign_bytes
+    """Scaling makes up no room for us."""
+    real = card.memory_total_bytes - card.memory_reserved_bytes - card.memory_foreign_bytes
+    return min(real, card.memory_unpromised_bytes)
 
 
 class Trials:
@@ -99,7 +105,7 @@ class Trials:
                 stop(program)
 
     def prove_limits(self) -> Iterator[Check]:
-        cards = [card for card in self._cards() if 100 - card.cores_reserved >= LEAST_CORES]
+        cards = [card for card in self._cards() if _free_cores(card) >= LEAST_CORES]
         if not cards:
             why = f"no card has {format_size(LEAST_ROOM_BYTES)} and {LEAST_CORES} cores unpromised"
             yield from (
@@ -108,7 +114,7 @@ class Trials:
             return
         card = cards[0]
         mib = min(PROOF_BYTES, _free_bytes(card)) // MIB
-        cores = min(PROOF_CORES, 100 - card.cores_reserved)
+        cores = min(PROOF_CORES, _free_cores(card))
         # Only a little past the limit, since if that fails to hold the rest is a neighbour's.
         load = [paths.SAMPLE_LOAD, "--memory-mib", mib + 64, "--seconds", 5, "--report-ms", 100]
         try:

@@ -6,12 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from vgpud.core.placement import Needs, Policy
 from vgpud.core.pods import Ask, OptOut, Role
 from vgpud.core.share import LONGEST_NAME, MOST_CARDS, Card, Request, parse_priority, parse_weight
-from vgpud.core.units import Size, parse_cores, parse_size, quoted, size_in_bytes
+from vgpud.core.units import (
+    Size,
+    parse_cores,
+    parse_size,
+    parse_size_or_zero,
+    quoted,
+    size_in_bytes,
+)
 from vgpud.errors import UsageError
 from vgpud.kube import hami_annotations
 from vgpud.kube.dialects import DIALECTS, Dialect
@@ -21,7 +27,7 @@ from vgpud.kube.quantities import asked_by
 T = TypeVar("T")
 
 PREFIX = "vgpud.io/"
-SETTINGS = ("memory", "cores", "max-cores", "weight", "priority")
+SETTINGS = ("memory", "cores", "max-cores", "weight", "priority", "spill")
 CHOSEN_CARDS = "vgpud.io/cards"
 """On a pod, the scheduler's choice for each container. In an allocation, the container's cards."""
 TRACE = "vgpud.io/traceparent"
@@ -36,6 +42,7 @@ class Rules(Struct, frozen=True):
     placement: Policy | None = None
     allow_raising: bool = False
     allow_opt_out: bool = False
+    allow_oversubscribe: bool = False
 
     @property
     def dialect(self) -> Dialect:
@@ -101,11 +108,11 @@ class _Reader:
         usual = Needs(
             count,
             self._rules.placement or dialect.policy,
+            alone_if_all_cores=True,
             needs_spare_cores=dialect.counts_slots,
             slots=self._rules.slots_per_card if dialect.counts_slots else None,
         )
         needs = hami_annotations.needs_of(self._pod.metadata.annotations, usual)
-        needs = replace(needs, alone=needs.alone or request.cores == 100)
         return Ask(self._container.name, role, request, needs, opt_out)
 
     def _request(self, opt_out: OptOut) -> Request:
@@ -119,6 +126,8 @@ class _Reader:
             memory=self._setting("memory", parse_size, terms.memory, self._is_more_memory),
             cores=cores,
             max_cores=ceiling if opt_out is OptOut.NONE else 100,
+            spill=self._setting("spill", parse_size_or_zero, None),
+            oversubscribe=self._oversubscribes(),
             weight=self._setting("weight", parse_weight, 1.0),
             priority=self._setting(
                 "priority", parse_priority, terms.priority, lambda new, old: new.rank > old.rank
@@ -151,6 +160,12 @@ class _Reader:
             )
             return usual
         return value
+
+    def _oversubscribes(self) -> bool:
+        wanted = bool(hami_annotations.is_true(self._container.variable("CUDA_OVERSUBSCRIBE")))
+        if wanted and not self._rules.allow_oversubscribe:
+            self.unheeded.append("CUDA_OVERSUBSCRIBE has no effect without allow_oversubscribe")
+        return wanted and self._rules.allow_oversubscribe
 
     def _opt_out(self) -> OptOut:
         variable = self._container.variable

@@ -91,8 +91,8 @@ def _per(unit: int) -> Units:
     return lambda card, _: card.memory_bytes // unit
 
 
-def _hundred(_card: Card, _slots: int) -> int:
-    return 100
+def _cores(card: Card, _slots: int) -> int:
+    return card.cores
 
 
 DIALECTS = {
@@ -101,8 +101,8 @@ DIALECTS = {
         served={"nvidia.com/gpu": lambda card, slots: 1 if card.kept_whole else slots},
         patched={
             "nvidia.com/gpumem": _per(MIB),
-            "nvidia.com/gpumem-percentage": _hundred,
-            "nvidia.com/gpucores": _hundred,
+            "nvidia.com/gpumem-percentage": lambda _card, _slots: 100,
+            "nvidia.com/gpucores": _cores,
             # It is a rank, but the scheduler counts it like the others.
             "nvidia.com/priority": lambda _card, _slots: 1_000_000,
         },
@@ -113,7 +113,7 @@ DIALECTS = {
     "tencent": Dialect(
         lead="tencent.com/vcuda-core",
         served={
-            "tencent.com/vcuda-core": _hundred,
+            "tencent.com/vcuda-core": _cores,
             "tencent.com/vcuda-memory": _per(TENCENT_BLOCK),
         },
         patched={},
@@ -123,7 +123,7 @@ DIALECTS = {
     ),
     "alnair": Dialect(
         lead="alnair/vgpu-memory",
-        served={"alnair/vgpu-memory": _per(GIB), "alnair/vgpu-compute": _hundred},
+        served={"alnair/vgpu-memory": _per(GIB), "alnair/vgpu-compute": _cores},
         patched={},
         cards_for=lambda _: 1,
         terms=_alnair,

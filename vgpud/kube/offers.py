@@ -32,10 +32,14 @@ class Offer(Struct, frozen=True, kw_only=True):
     """With all that is promised to tenants other than pods."""
     pods: dict[str, tuple[Held, ...]] = {}
     """What each pod has been given, by the kubelet's UID for it."""
+    spill_budget_bytes: int = 0
 
     def __post_init__(self) -> None:
-        sizes = (room.card.memory_bytes for room in self.rooms)
-        if len(self.rooms) > MOST_CARDS or not all(0 < each <= LARGEST_SIZE for each in sizes):
+        sound = (
+            0 < card.memory_bytes <= LARGEST_SIZE and card.cores > 0 and card.memory_scale >= 0.01
+            for card in (room.card for room in self.rooms)
+        )
+        if len(self.rooms) > MOST_CARDS or not all(sound):
             raise ValueError("its cards are impossible")
         if len({room.card.uuid for room in self.rooms}) < len(self.rooms):
             raise ValueError("it names a card twice")
@@ -43,7 +47,12 @@ class Offer(Struct, frozen=True, kw_only=True):
             raise ValueError("its dialect is unknown")
 
 
-def encode(rules: Rules, rooms: Sequence[Room], pods: dict[str, tuple[Held, ...]]) -> str:
+def encode(
+    rules: Rules,
+    rooms: Sequence[Room],
+    pods: dict[str, tuple[Held, ...]],
+    spill_budget_bytes: int = 0,
+) -> str:
     told = tuple(
         replace(
             room,
@@ -53,7 +62,9 @@ def encode(rules: Rules, rooms: Sequence[Room], pods: dict[str, tuple[Held, ...]
         for room in rooms
         if not room.card.excluded
     )
-    offer = Offer(rules=rules, rooms=told[:MOST_CARDS], pods=pods)
+    offer = Offer(
+        rules=rules, rooms=told[:MOST_CARDS], pods=pods, spill_budget_bytes=spill_budget_bytes
+    )
     return msgspec.json.encode(offer, order="deterministic").decode()
 
 

@@ -17,12 +17,13 @@ from opentelemetry import trace
 
 from vgpud import procfs, spans
 from vgpud.config import Config
+from vgpud.core import spill
 from vgpud.core.containers import check_device_name
-from vgpud.core.placement import Needs, Policy, place
-from vgpud.core.room import Load, Room, summed
+from vgpud.core.placement import Needs, NoRoomError, Policy, place
+from vgpud.core.room import Load, Loads, Room, loads_of, summed
 from vgpud.core.share import Change, Request, Share
 from vgpud.core.snapshot import Counts
-from vgpud.core.units import MIB, format_size
+from vgpud.core.units import MIB, format_size, size_in_bytes
 from vgpud.errors import AdmissionError
 from vgpud.gpu.monitor import Monitor
 from vgpud.node import story
@@ -63,6 +64,19 @@ class Admission:
             Room(card, promised.get(card.uuid, Load()), fault, foreign[card.uuid])
             for card, fault in ((each.card, each.fault) for each in self._monitor.latest.cards)
         ]
+
+    @property
+    def spill_budget_bytes(self) -> int:
+        return size_in_bytes(self.config.spill_budget, procfs.host_memory_bytes())
+
+    def spill_promised(self, without: Collection[str] = ()) -> int:
+        promises = self._registry.promises().items()
+        return sum(spill.total(loads.values()) for key, loads in promises if key not in without)
+
+    def check_spill(self, name: str, loads: Loads, without: Collection[str] = ()) -> None:
+        wanted, promised = spill.total(loads.values()), self.spill_promised(without)
+        if reason := spill.refusal(wanted, promised, self.spill_budget_bytes):
+            raise NoRoomError(name, reason)
 
     def run(self, request: Request, pid: int) -> Tenant:
         """Gives a share to the process `pid` and its descendants; 0 is one that we can't see."""
@@ -106,7 +120,11 @@ class Admission:
             raise AdmissionError(f"a tenant named {request.name} exists: choose another name")
         if len(records) >= MOST_TENANTS:
             raise AdmissionError(f"the node has {MOST_TENANTS} tenants, which is the most")
-        return place(request, self.rooms(), Needs(policy=Policy(self.config.placement or "spread")))
+        shares = place(
+            request, self.rooms(), Needs(policy=Policy(self.config.placement or "spread"))
+        )
+        self.check_spill(request.name, loads_of(shares))
+        return shares
 
     def with_room(self, choose: Callable[[], T]) -> T:
         try:
@@ -158,6 +176,8 @@ class Admission:
             uuid = share.uuid
             if reason := rooms[uuid].objection_to_growth(old[uuid], new[uuid]):
                 raise AdmissionError(f"{change.name} does not fit: {reason}")
+        if spill.total(new.values()) > spill.total(old.values()):
+            self.check_spill(change.name, new, without=[group])
         return shares
 
     def remove(self, name: str) -> None:
@@ -184,9 +204,13 @@ class Admission:
 
 
 def _check_holdings(tenant: Tenant, before: Record, shares: Sequence[Share]) -> None:
-    for old, new, held in zip(before.shares, shares, tenant.memory_now(), strict=True):
-        if new.memory_bytes < min(old.memory_bytes, held):
-            raise AdmissionError(
-                f"{before.name} holds {math.ceil(held / MIB)} MiB of {new.uuid}, more than "
-                f"{format_size(new.memory_bytes)}: have it free some first"
-            )
+    for old, new, (held, spilled) in zip(before.shares, shares, tenant.holdings_now(), strict=True):
+        for what, count, old_limit, limit in (
+            (f"of {new.uuid}", held, old.limit_bytes, new.limit_bytes),
+            ("of spilled memory", spilled, old.spill_bytes, new.spill_bytes),
+        ):
+            if limit < min(old_limit, count):
+                raise AdmissionError(
+                    f"{before.name} holds {math.ceil(count / MIB)} MiB {what}, more than "
+                    f"{format_size(limit)}: have it free some first"
+                )

@@ -67,7 +67,7 @@ def _evidence(
     return [
         Evidence(
             uuid,
-            shares[uuid].memory_bytes if uuid in shares else 0,
+            shares[uuid].limit_bytes if uuid in shares else 0,
             shares[uuid].max_cores / 100 if uuid in shares else 0,
             seen,
             tenant.processes.nameless,

@@ -23,6 +23,10 @@ def growth(old: int, new: int, unseen_ns: int = 0) -> int:
     return new - old if 0 <= new - old <= LONGEST_REPORT_NS + unseen_ns else 0
 
 
+def _refusals(totals: Totals) -> int:
+    return totals.refused_allocations + totals.card_full_refusals
+
+
 class Meter:
     def __init__(self, bill: Bill) -> None:
         self.bill = bill
@@ -57,8 +61,11 @@ class Meter:
         bill.gpu_ns += round(used_ns)
         if used_ns:
             self.worked_at = time.monotonic()
-        if totals.refused_allocations != (before.refused_allocations if before else 0):
-            self.last_refusal = Refusal(totals.last_refused_bytes, time.time() if before else None)
+        if _refusals(totals) != _refusals(before or Totals()):
+            at = time.time() if before else None
+            self.last_refusal = Refusal(
+                totals.last_refused_bytes, at, bool(totals.last_was_card_full)
+            )
         if not (before and elapsed_ns):
             return
         gain = -math.expm1(-elapsed_ns / 1e9 / SMOOTHING_SECONDS)

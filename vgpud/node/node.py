@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import anyio
 from opentelemetry.trace import StatusCode
 
-from vgpud import __version__, spans
+from vgpud import __version__, procfs, spans
 from vgpud.config import Config
 from vgpud.core.snapshot import Counts, Snapshot, SourceStatus, Waiting
 from vgpud.core.units import printable
@@ -36,6 +36,8 @@ SLOW_TICK_SECONDS = 0.1
 TROUBLE_SECONDS = 10.0
 CENSUS_TICKS = 2
 RESTING_TICKS = 5
+# Spilled memory can be neither swapped nor reclaimed.
+MOST_PINNED = 0.75
 # In case the kernel's word of a death came too early, or never.
 SWEEP_TICKS = 50
 
@@ -214,6 +216,8 @@ class Node:
             observe_only=self.config.observe_only,
             waiting=self.waiting,
             node=self.name,
+            spill_budget_bytes=self.admission.spill_budget_bytes,
+            spill_reserved_bytes=self.admission.spill_promised(),
             counts=copy.copy(self._counts),
         )
         self._reported.set()
@@ -229,5 +233,9 @@ class Node:
         yield self._census.source
         if self.config.runtimes != () or any(each.is_for_containers for each in self.registry):
             yield from self._senses.runtimes.sources()
+        if budget := self.admission.spill_budget_bytes:
+            sound = budget <= procfs.host_memory_bytes() * MOST_PINNED
+            problem = f"spill_budget is over {MOST_PINNED:.0%} of the host's memory; lower it"
+            yield SourceStatus("host-memory", sound, None if sound else problem)
         if hami.present:
             yield SourceStatus("hami", not hami.problem, hami.problem)

@@ -15,6 +15,7 @@ from vgpud import spans
 from vgpud.core import pods
 from vgpud.core.pods import Ask, Held
 from vgpud.core.share import Change, Share
+from vgpud.core.units import Bytes
 from vgpud.node.admission import Admission
 from vgpud.node.registry import Registry, held_in
 from vgpud.node.tenant import Tenant
@@ -79,6 +80,9 @@ class PodAdmission:
         """It also remakes a tenant whose record was lost, under the id that its mounts name."""
         held = pods.pinned(asks, {name: grant.cards for name, grant in grants.items()})
         planned = pods.plan(held, self._admission.rooms(without=[pod.uid]))
+        self._admission.check_spill(
+            f"{pod.namespace}/{pod.name}", pods.peak_of(asks, planned), [pod.uid]
+        )
         for position, ask in enumerate(asks):
             grant = grants[ask.container]
             if not self.is_confirmed(grant.tenant_id):
@@ -116,5 +120,7 @@ class PodAdmission:
             for field in Change.__struct_fields__
             if field != "name" and getattr(ask.request, field) != getattr(member.asked, field)
         }
+        if "spill" in fields:
+            fields["spill"] = ask.request.spill or Bytes(0)
         holder = replace(holder, member=replace(member, asked=ask.request))
         return self._admission.resize(Change(record.name, **fields), holder)

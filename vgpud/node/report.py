@@ -23,7 +23,7 @@ def card_status(
         name=sample.card.name,
         healthy=sample.fault is None,
         problem=sample.fault,
-        memory_total_bytes=sample.card.memory_bytes,
+        memory_total_bytes=sample.card.real_bytes,
         memory_used_bytes=sample.memory_used_bytes if fresh else None,
         memory_reserved_bytes=room.promised.memory_bytes,
         cores_reserved=room.promised.cores,
@@ -34,6 +34,9 @@ def card_status(
         kept_whole=sample.card.kept_whole,
         numa_node=sample.card.numa_node,
         xids=xids,
+        memory_offered_bytes=sample.card.memory_bytes,
+        cores_offered=sample.card.cores,
+        memory_unpromised_bytes=room.memory_bytes,
     )
 
 
@@ -66,7 +69,7 @@ def _share_status(tenant: Tenant, card: int) -> TenantCardStatus:
     hidden = sum(processes.hidden(each.process, card) for each in processes)
     return TenantCardStatus(
         uuid=share.uuid,
-        memory_limit_bytes=share.memory_bytes,
+        memory_limit_bytes=share.limit_bytes,
         memory_used_bytes=held + hidden + tenant.bare_bytes.get(share.uuid, 0),
         cores=share.cores,
         max_cores=share.max_cores,
@@ -83,6 +86,9 @@ def _share_status(tenant: Tenant, card: int) -> TenantCardStatus:
         at_work_percent=_percent(meter.at_work),
         idle_seconds=None if worked_at is None else round(time.monotonic() - worked_at, 1),
         memory_hidden_bytes=hidden,
+        spill_limit_bytes=share.spill_bytes,
+        spilled_bytes=sum(each.process.holdings[card].spilled_bytes for each in processes),
+        card_full_refusals=totals.card_full_refusals,
         last_refusal=meter.last_refusal,
     )
 

@@ -14,7 +14,7 @@ def attributes(record: Record) -> dict[str, str | list[str] | list[int]]:
     found: dict[str, str | list[str] | list[int]] = {
         "vgpud.tenant": record.name,
         "vgpud.gpu_uuid": [share.uuid for share in record.shares],
-        "vgpud.memory_limit_bytes": [share.memory_bytes for share in record.shares],
+        "vgpud.memory_limit_bytes": [share.limit_bytes for share in record.shares],
         "vgpud.cores": [share.cores for share in record.shares],
         "vgpud.max_cores": [share.max_cores for share in record.shares],
     }

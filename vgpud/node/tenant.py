@@ -187,9 +187,14 @@ class Tenant:
         self.record = record
         self.directory.policy.set_limits(record.limits)
 
-    def memory_now(self) -> list[int]:
-        """On each card, by a reading made for the purpose."""
+    def holdings_now(self) -> list[tuple[int, int]]:
+        """For each card, what it holds there and what it has spilled, by a fresh reading."""
         self.directory.ledger.doubt_owners()
         living = self._read(time.monotonic_ns()).processes
-        cards = range(len(self.meters))
-        return [sum(self.processes.memory(each, card) for each in living) for card in cards]
+        return [
+            (
+                sum(self.processes.memory(each, card) for each in living),
+                sum(each.holdings[card].spilled_bytes for each in living),
+            )
+            for card in range(len(self.meters))
+        ]

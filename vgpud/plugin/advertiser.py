@@ -89,7 +89,9 @@ class Advertiser:
             self._offered_at = anyio.current_time()
             held = self._node.pods.holdings()
             rooms = self._node.admission.rooms(without=held)
-            notes[offers.OFFER] = offers.encode(self._cluster.rules, rooms, held)
+            notes[offers.OFFER] = offers.encode(
+                self._cluster.rules, rooms, held, self._node.admission.spill_budget_bytes
+            )
         if stale := {k: v for k, v in notes.items() if own.metadata.annotations.get(k) != v}:
             patch["metadata"] = {"annotations": stale}
         return patch

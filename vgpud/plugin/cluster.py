@@ -46,6 +46,7 @@ class Cluster:
             Policy(config.placement) if config.placement else None,
             plugin.allow_raising,
             plugin.allow_opt_out,
+            plugin.allow_oversubscribe,
         )
 
     @property

@@ -70,7 +70,9 @@ class Book:
                 if self.problem != before:
                     log.warning("%s %s", node.metadata.name, self.problem)
             else:
-                sizes = frozenset(room.card.memory_bytes for room in self.offer.rooms)
+                sizes = frozenset(
+                    (e.card.memory_bytes, e.card.memory_scale) for e in self.offer.rooms
+                )
                 self.reading = self.offer.rules, sizes
 
     def take_pod(self, uid: str, pod: Pod | None) -> None:

@@ -16,7 +16,7 @@ from vgpud.kube.quantities import counted_for
 
 RESOURCES = {name: name for dialect in DIALECTS.values() for name in dialect.names}
 _ANNOTATIONS = ("vgpud.io/", "nvidia.com/", "hami.io/", "tencent.com/", "kubernetes.io/config.hash")
-_VARIABLES = ("GPU_CORE_UTILIZATION_POLICY", "CUDA_DISABLE_CONTROL")
+_VARIABLES = ("GPU_CORE_UTILIZATION_POLICY", "CUDA_DISABLE_CONTROL", "CUDA_OVERSUBSCRIBE")
 
 
 def _trimmed(container: Container) -> Container:
@@ -55,15 +55,20 @@ def totals_of(pod: Pod) -> dict[str, int]:
     return {name: amount for name in sorted(names) if (amount := counted_for(pod, name))}
 
 
-Reading = tuple[Rules, frozenset[int]]
-"""All that a pod's asks depend on: a node's rules, and the sizes of its cards."""
+Reading = tuple[Rules, frozenset[tuple[int, float]]]
+"""All that a pod's asks depend on: a node's rules, and the sizes and scales of its cards."""
+
+
+def cards_of(reading: Reading) -> list[Card]:
+    """One of each kind, the smallest first."""
+    return [Card("", "", size, memory_scale=scale) for size, scale in sorted(reading[1])]
 
 
 def asks_under(pod: Pod, reading: Reading) -> Sequence[Ask] | str:
     """Or why such a node would not run it as it is meant."""
-    rules, sizes = reading
+    rules = reading[0]
     try:
-        wishes = wishes_of(pod, rules, [Card("", "", size) for size in sizes])
+        wishes = wishes_of(pod, rules, cards_of(reading))
     except UsageError as error:
         return str(error)
     totals, dialect = totals_of(pod), rules.dialect

@@ -11,7 +11,7 @@ import anyio
 import anyio.lowlevel
 
 from vgpud import spans
-from vgpud.core import pods
+from vgpud.core import pods, spill
 from vgpud.core.needs import Policy
 from vgpud.core.placement import links_among
 from vgpud.core.pods import Ask
@@ -43,14 +43,17 @@ class _Question:
         self._allowance = allowance
         self._totals = list(claims.totals_of(pod).items())
         self._asks: dict[claims.Reading, Sequence[Ask] | str] = {}
+        self._spills: dict[claims.Reading | None, int] = {}
 
     def asks_on(self, book: Book) -> Sequence[Ask] | str:
         if not (reading := book.reading):
             return book.problem or ()
         if (asks := self._asks.get(reading)) is None:
             asks = claims.asks_under(self._pod, reading)
-            if self._allowance and not isinstance(asks, str):
-                asks = self._allowance.refusal(quotas.least_demand(asks, reading[1])) or asks
+            if not isinstance(asks, str):
+                demand = quotas.least_demand(asks, claims.cards_of(reading))
+                self._spills[reading] = demand.spill_bytes
+                asks = (self._allowance and self._allowance.refusal(demand)) or asks
             self._asks[reading] = asks
         return asks
 
@@ -61,6 +64,10 @@ class _Question:
         tally = book.tally
         if asks and (reason := pods.refusal_of(asks, tally.rooms)):
             return reason
+        if book.offer and (wanted := self._spills.get(book.reading)):
+            promised = spill.total(room.promised for room in tally.rooms)
+            if reason := spill.refusal(wanted, promised, book.offer.spill_budget_bytes):
+                return reason
         for name, amount in self._totals:
             if amount > tally.spare.get(name, 0):
                 return f"has too little {name}" if name in tally.spare else f"has no {name}"

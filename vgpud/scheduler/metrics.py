@@ -63,7 +63,7 @@ HAMI_CARD_SERIES: Sequence[tuple[str, str, Callable[[Room], float]]] = (
     ("hami_gpu_memory_allocated_bytes", "GPUDeviceMemoryAllocated",
      lambda r: r.promised.memory_bytes),
     ("hami_gpu_core_allocated_ratio", "GPUDeviceCoreAllocated", lambda r: r.promised.cores),
-    ("hami_gpu_core_limit_ratio", "GPUDeviceCoreLimit", lambda _: 100),
+    ("hami_gpu_core_limit_ratio", "GPUDeviceCoreLimit", lambda r: r.card.cores),
     ("hami_gpu_shared_count", "GPUDeviceSharedNum", lambda r: r.promised.holders),
     ("hami_node_gpu_memory_allocated_ratio", "nodeGPUMemoryPercentage",
      lambda r: r.promised.memory_bytes / r.card.memory_bytes),

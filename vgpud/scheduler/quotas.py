@@ -34,9 +34,9 @@ def demand_of(members: Iterable[Held]) -> Load:
     return pods.peak(map(lumped, members)).get("", Load())
 
 
-def least_demand(asks: Sequence[Ask], sizes: Iterable[int]) -> Load:
+def least_demand(asks: Sequence[Ask], cards: Sequence[Card]) -> Load:
     """Before cards are chosen, a percentage is taken of the smallest."""
-    card = Card("", "", min(sizes, default=0))
+    card = cards[0] if cards else Card("", "", 0)
     planned = {ask.container: (ask.request.on(card),) * ask.needs.count for ask in asks}
     return demand_of(pods.held_by(asks, planned))
 

@@ -37,6 +37,7 @@ class Holding(Struct, frozen=True):
     kernels: int = 0
     memory_bytes: int = 0
     peak_bytes: int = 0
+    host_bytes: int = 0
 
 
 class ProcessTruth(Struct, frozen=True):

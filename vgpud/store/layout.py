@@ -36,7 +36,8 @@ class PolicyCard(Structure):
         ("fit_ppm", c_uint32),
         ("manners", c_uint32),
         ("bill", Bill),
-        ("spare", c_uint8 * 64),
+        ("spill_limit_bytes", c_uint64),
+        ("spare", c_uint8 * 56),
     )
 
 
@@ -73,7 +74,9 @@ class LedgerCard(Structure):
         ("refused_allocations", c_uint64),
         ("last_refused_bytes", c_uint64),
         ("context_bytes", c_uint64),
-        ("spare", c_uint8 * 96),
+        ("card_full_refusals", c_uint64),
+        ("last_was_card_full", c_uint64),
+        ("spare", c_uint8 * 80),
     )
 
 
@@ -85,7 +88,7 @@ class LedgerUsage(Structure):
         ("changes_begun", c_uint64),
         ("changes_ended", c_uint64),
         ("guessing", c_uint64),
-        ("spare_memory", c_uint8 * 8),
+        ("spilled_bytes", c_uint64),
         ("due_ns", c_int64),
         ("busy_ns", c_uint64),
         ("clean_ns", c_uint64),

@@ -42,6 +42,7 @@ class Holding(NamedTuple):
     hidden_bytes: int
     changes: int
     settled: bool
+    spilled_bytes: int
 
 
 class Process(NamedTuple):
@@ -55,13 +56,15 @@ class Process(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """A tenant's counters for one card."""
+    """A tenant's counters for one card, named as the ledger's fields."""
 
     charged_ns: int = 0
     throttled_ns: int = 0
     refused_allocations: int = 0
     estimated_batches: int = 0
     last_refused_bytes: int = 0
+    card_full_refusals: int = 0
+    last_was_card_full: int = 0
 
 
 class Reading(NamedTuple):
@@ -120,13 +123,7 @@ class LedgerFile:
         slots = (layout.LedgerSlot * head.slot_span).from_buffer_copy(content)
         return Reading(
             tuple(
-                Totals(
-                    card.charged_ns,
-                    card.throttled_ns,
-                    card.refused_allocations,
-                    card.estimated_batches,
-                    card.last_refused_bytes,
-                )
+                Totals(*(getattr(card, name) for name in Totals._fields))
                 for card in head.cards[: self._card_count]
             ),
             tuple(
@@ -153,7 +150,8 @@ class LedgerFile:
         cards = slot.cards[: self._card_count]
         holdings = tuple(_holding(card) for card in cards)
         if slot.pid > _LARGEST_PID or any(
-            max(each.held_bytes, each.managed_bytes) > _MOST_BYTES for each in holdings
+            max(each.held_bytes, each.managed_bytes, each.spilled_bytes) > _MOST_BYTES
+            for each in holdings
         ):
             raise LedgerDamagedError(f"slot {index} holds impossible figures")
         times = tuple(_times(card, now_ns) for card in cards)
@@ -166,7 +164,13 @@ def _holding(usage: layout.LedgerUsage) -> Holding:
     epoch, hidden = layout.split_hidden(usage.hidden)
     settled = usage.changes_begun == usage.changes_ended
     return Holding(
-        usage.held_bytes, usage.managed_bytes, epoch, hidden, usage.changes_begun, settled
+        usage.held_bytes,
+        usage.managed_bytes,
+        epoch,
+        hidden,
+        usage.changes_begun,
+        settled,
+        usage.spilled_bytes,
     )
 
 

@@ -24,7 +24,7 @@ def _first_policy(shares: Sequence[Share]) -> layout.Policy:
     policy = layout.Policy(header=header, card_count=len(shares), metered=1)
     for card, share in zip(policy.cards, shares, strict=False):
         card.uuid[:] = uuid.UUID(share.uuid[len("GPU-") :]).bytes
-        card.memory_limit_bytes = share.memory_bytes
+        card.memory_limit_bytes, card.spill_limit_bytes = share.limit_bytes, share.spill_bytes
         card.ceiling_ppm = card.rate_ppm = _ppm(share.max_cores / 100)
         card.fit_ppm = layout.PPM
     return policy
@@ -62,7 +62,7 @@ class PolicyFile:
 
     def set_limits(self, shares: Sequence[Share]) -> None:
         for card, share in zip(self._policy.cards, shares, strict=False):
-            card.memory_limit_bytes = share.memory_bytes
+            card.memory_limit_bytes, card.spill_limit_bytes = share.limit_bytes, share.spill_bytes
             card.ceiling_ppm = _ppm(share.max_cores / 100)
         self._policy.confirmed = 1
 

@@ -99,7 +99,12 @@ class Record(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for share in self.shares:
             sound = 0 <= share.cores <= share.max_cores <= 100 and share.weight > 0
-            if not (sound and 0 <= share.memory_bytes <= LARGEST_SIZE and is_uuid(share.uuid)):
+            if not (
+                sound
+                and 0 <= share.limit_bytes <= LARGEST_SIZE
+                and share.spill_bytes >= 0
+                and is_uuid(share.uuid)
+            ):
                 raise ValueError("it holds an impossible share")
 
 
