@@ -296,3 +296,31 @@ def test_scaled_cards_are_offered_and_hamis_oversubscription_spills(
     assert "1 GiB of the node's spill_budget" in kubelet.before_start(ids)
     api.patch("pods", "beside", {"metadata": {"annotations": {"vgpud.io/spill": "1Gi"}}})
     eventually(lambda: kubelet.before_start(ids) is None)
+
+
+@pytest.mark.parametrize("is_scheduled", [True, False])
+def test_a_pod_waits_for_the_card_that_is_about_to_be_free(
+    serve, kubelet, api, arrive, enter, is_scheduled
+):
+    node = serve()
+    kubelet.before_start(kubelet.allocate(*arrive(pod("stays", 10240, on=A)))[0])
+    ids, edits = kubelet.allocate(*arrive(pod("goes", 12288, on=B)))
+    kubelet.before_start(ids)
+    program, late = enter(node, edits).opened(), pod("late", 8192)
+    if is_scheduled:  # the scheduler has heard of the end before the node has
+        late["metadata"]["annotations"]["vgpud.io/cards"] = json.dumps({"app": [B]})
+    else:
+        api.delete("pods", "goes")
+    ids, _ = kubelet.allocate(*arrive(late))
+    assert B in kubelet.before_start(ids)
+    if is_scheduled:
+        api.delete("pods", "goes")
+    program.kill()
+    eventually(lambda: kubelet.before_start(ids) is None)
+
+
+def test_a_pod_that_is_deleted_while_it_waits_leaves_nothing(serve, kubelet, api, arrive):
+    node = serve()
+    assert kubelet.before_start(kubelet.allocate(*arrive(pod(gpumem=20000)))[0])
+    api.delete("pods", "p")
+    eventually(lambda: not list((node.state_dir / "records").iterdir()))

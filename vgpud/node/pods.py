@@ -52,6 +52,11 @@ class PodAdmission:
                 groups[record.member.pod_uid].append(record)
         return {uid: held_in(records) for uid, records in groups.items()}
 
+    def ending(self) -> set[str]:
+        """The UIDs of pods that have ended, and whose last processes have yet to."""
+        members = (each.record.member for each in self.tenants() if each.pod_has_ended)
+        return {member.pod_uid for member in members if member}
+
     def is_confirmed(self, tenant_id: str) -> bool:
         tenant = self._registry.tenants.get(tenant_id)
         return tenant is not None and tenant.record.is_confirmed

@@ -7,9 +7,10 @@ costs a poor card and never a wrong limit, since limits are set later, on an exa
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -113,18 +114,21 @@ class Chooser:
                 has_relisted = True
 
     def _plan(self, pod: Pod) -> list[Step]:
-        rooms, asks = self._cluster.rooms(), dict[str, Ask]()
-        cards: dict[str, tuple[str, ...]] = {}
+        asks: dict[str, Ask] = {}
+        rooms, soon = self._cluster.rooms(), self._cluster.rooms(without=self._node.pods.ending())
+        cards: Mapping[str, Sequence[str]] = {}
         with suppress(UsageError, AdmissionError):  # the keeper will say why
             asks = {each.container: each for each in self._cluster.wishes_of(pod).asks}
-            planned = _as_chosen(pod, list(asks.values()), rooms)
+            # If nothing fits, it waits where the scheduler saw room: that may be about to come.
+            cards = _on_this_node(chosen_cards(pod, list(asks.values())) or {}, rooms)
+            planned = _as_chosen(cards, list(asks.values()), [rooms, soon])
             cards = {name: tuple(s.uuid for s in shares) for name, shares in planned.items()}
         sizes = list(self._cluster.sizes[pod.metadata.uid].items())
         start = [name for name, _ in sizes].index(self._keeper.arriving[pod.metadata.uid])
         waiting: Counter[str] = Counter()
         steps = []
         for name, size in sizes[start:]:
-            chosen = cards.get(name) or self._emptiest(size, asks.get(name), waiting)
+            chosen = tuple(cards.get(name, ())) or self._emptiest(size, asks.get(name), waiting)
             waiting.update(chosen)
             steps.append(Step(pod.kubelet_uid, name, size, chosen, spans.current()))
         return steps
@@ -149,9 +153,19 @@ class Chooser:
         return tuple(room.card.uuid for room in sorted(rooms, key=merit)[:count])
 
 
-def _as_chosen(pod: Pod, asks: Sequence[Ask], rooms: Sequence[Room]) -> pods.Plan:
-    """The scheduler's choice if that still fits. The node has the last word."""
-    with suppress(AdmissionError):
-        if chosen := chosen_cards(pod, asks):
-            return pods.plan(pods.pinned(asks, chosen), rooms)
-    return pods.plan(asks, rooms)
+def _on_this_node(
+    chosen: Mapping[str, Sequence[str]], rooms: Sequence[Room]
+) -> Mapping[str, Sequence[str]]:
+    usable = {room.card.uuid for room in rooms if not room.fault}
+    return chosen if all(usable.issuperset(each) for each in chosen.values()) else {}
+
+
+def _as_chosen(
+    chosen: Mapping[str, Sequence[str]], asks: Sequence[Ask], outlooks: Sequence[Sequence[Room]]
+) -> pods.Plan:
+    """The scheduler's choice if that fits, or else the node's own, in the first outlook that can."""
+    choices = [pods.pinned(asks, chosen), asks] if chosen else [asks]
+    for held, rooms in itertools.product(choices, outlooks):
+        with suppress(AdmissionError):
+            return pods.plan(held, rooms)
+    raise AdmissionError("no card has room")

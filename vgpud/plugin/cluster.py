@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 import anyio
@@ -85,9 +85,9 @@ class Cluster:
     def cards(self) -> Sequence[Card]:
         return [each.card for each in self._node.samples() if not each.card.excluded]
 
-    def rooms(self) -> list[Room]:
+    def rooms(self, without: Collection[str] = ()) -> list[Room]:
         """For new pods."""
-        rooms = [room for room in self._node.admission.rooms() if not room.card.excluded]
+        rooms = [room for room in self._node.admission.rooms(without) if not room.card.excluded]
         return offers.with_cordon(rooms, self.own_node) if self.own_node else rooms
 
     def wishes_of(self, pod: Pod) -> Wishes:

@@ -54,6 +54,8 @@ class Keeper:
         self._followed: dict[str, str] = {}
         """The version of each pod of which all has been heeded."""
         self._absent_since: dict[str, float] = {}
+        self._seen_with: dict[str, str] = {}
+        """By a tenant's id, its pod's UID, once the watch has shown that pod."""
         self._evicted_at: dict[str, float] = {}
         self.arriving: dict[str, str] = {}
         """For each pod that the kubelet has yet to allocate for, by UID, its next container."""
@@ -133,13 +135,16 @@ class Keeper:
         owners = {each.tenant_id: each.pod_uid for each in found}
         finished = {e.kubelet_uid for e in self._cluster.pods.items.values() if e.has_finished}
         before, self._absent_since, now = self._absent_since, {}, time.monotonic()
+        seen, self._seen_with = self._seen_with, {}
         for tenant in self._node.pods.tenants():
             record, member = tenant.record, tenant.record.member
-            uid = member.pod_uid if member else owners.get(record.id)
+            uid = member.pod_uid if member else seen.get(record.id) or owners.get(record.id, "")
+            if uid in living or record.id in seen:
+                self._seen_with[record.id] = uid
             if uid not in living:
                 self._absent_since[record.id] = before.get(record.id, now)
-            is_static = "-" not in (uid or "")
-            sure = uid in finished or (member is not None and not is_static)
+            was_there, is_static = member is not None or record.id in seen, "-" not in uid
+            sure = uid in finished or (was_there and not is_static)
             absent = now - self._absent_since.get(record.id, now) > ABSENCE_SECONDS
             tenant.pod_has_ended = uid not in living and (sure or absent)
         self._node.admission.release_ended()
