@@ -163,7 +163,7 @@ def _on_this_node(
 def _as_chosen(
     chosen: Mapping[str, Sequence[str]], asks: Sequence[Ask], outlooks: Sequence[Sequence[Room]]
 ) -> pods.Plan:
-    """The scheduler's choice if that fits, or else the node's own, in the first outlook that can."""
+    """The scheduler's choice if it fits, or else the node's own, in the first outlook that can."""
     choices = [pods.pinned(asks, chosen), asks] if chosen else [asks]
     for held, rooms in itertools.product(choices, outlooks):
         with suppress(AdmissionError):
