@@ -144,6 +144,8 @@ def pytest_addoption(parser):
         ("--restart", "a shell command that restarts the service {}"),
     ):
         parser.addoption(flag, help=meaning)
+    parser.addoption("--soak-seconds", type=float, default=60, help="how long the soak test runs")
+    parser.addoption("--soak-seed", type=int, default=1)
     parser.addoption("--base-image", default="localhost/base:1", help="has busybox and glibc")
 
 

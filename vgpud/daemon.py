@@ -21,6 +21,7 @@ from vgpud.errors import DriverError, UsageError, VgpudError
 from vgpud.gpu.monitor import Monitor
 from vgpud.node.node import Node, Senses
 from vgpud.node.registry import Storage
+from vgpud.node.ticker import Ticker
 from vgpud.runtimes import sockets as runtime_sockets
 from vgpud.runtimes.watcher import Runtimes
 from vgpud.simulation.machine import Machine
@@ -130,7 +131,7 @@ async def _run(
                     ready = f"ready with {len(cards)} {kind}; metrics at http://{listen}/metrics"
                     log.info("%s", ready)
                     systemd.notify("READY=1", f"STATUS={ready}")
-                    await node.run(after_tick=systemd.Watchdog().feed)
+                    await Ticker(node, senses.monitor, after_tick=systemd.Watchdog().feed).run()
 
 
 async def _reload_on(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import logging
 import os
@@ -24,6 +25,9 @@ from vgpud.errors import VgpudError
 log = logging.getLogger(__name__)
 
 BACKLOG = 1024
+# Past this the oldest are closed, so that those who hold connections open can't use up descriptors.
+MOST_CONNECTIONS = 512
+TRIM_SECONDS = 5.0
 
 
 def tcp(address: Address) -> socket.socket:
@@ -39,16 +43,25 @@ def tcp(address: Address) -> socket.socket:
         ) from None
 
 
+async def _trim(runner: web.AppRunner) -> None:
+    while runner.server:
+        for oldest in runner.server.connections[:-MOST_CONNECTIONS]:
+            oldest.force_close()
+        await anyio.sleep(TRIM_SECONDS)
+
+
 @asynccontextmanager
 async def serving(
     app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[None]:
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.25)
     await runner.setup()
+    trimming = asyncio.create_task(_trim(runner))
     try:
         await web.SockSite(runner, listener, backlog=BACKLOG, ssl_context=tls).start()
         yield
     finally:
+        trimming.cancel()
         with anyio.CancelScope(shield=True):
             await runner.cleanup()
 

@@ -8,14 +8,13 @@ import click
 import pytest
 
 from tests.support.commands import vgpud
-from tools.native import ROOT
 from vgpud import cli
 from vgpud.cli.examples import EXAMPLES
 from vgpud.core.share import Request
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)
-def test_each_command_has_examples_that_parse_and_a_line_in_the_manual(name):
+def test_each_command_has_examples_that_parse(name):
     parent = click.Context(cli.vgpud)
     command = cli.vgpud.get_command(parent, name)
     shown = command.get_help(click.Context(command, parent))
@@ -23,7 +22,6 @@ def test_each_command_has_examples_that_parse_and_a_line_in_the_manual(name):
         assert example in shown
         words = shlex.split(re.search(rf"vgpud {name}([^)>]*)", example)[1])
         command.make_context(name, words, parent)
-    assert f"`vgpud {name}" in (ROOT / "docs/reference.md").read_text()
 
 
 def test_bash_completes_commands_flags_and_tenants(node, run):

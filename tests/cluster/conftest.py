@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.support.pods import container, manifest
 from tests.support.program import eventually
 from tools.native import ROOT
 
@@ -59,6 +60,10 @@ class Cluster:
             self.ours("rollout", "status", f"daemonset/{RELEASE}-daemon", "--timeout=90s")
             if scheduler is not None:
                 self.ours("rollout", "status", f"deployment/{RELEASE}-scheduler", "--timeout=90s")
+            # The API server takes a moment to heed a change of routing.
+            name = "default-scheduler" if scheduler is None else "vgpud-scheduler"
+            probe = manifest("probe", container(gpu=1))
+            eventually(lambda: self.admitted(probe)["schedulerName"] == name)
             self.values = values
         lead, count = {
             "hami": ("nvidia.com/gpu", 64),
@@ -105,6 +110,11 @@ class Cluster:
         listed = {"apiVersion": "v1", "kind": "List", "items": items}
         self.kubectl("create", "--validate=false", "-f-", stdin=json.dumps(listed))
 
+    def admitted(self, pod):
+        """The spec that it would be stored with."""
+        trial = ("create", "--dry-run=server", "-ojson", "-f-")
+        return json.loads(self.kubectl(*trial, stdin=json.dumps(self.runnable(pod))))["spec"]
+
     def delete(self, *what):
         self.kubectl("delete", *what)
 
@@ -117,7 +127,14 @@ class Cluster:
             assert "Failed" not in phases.values(), self.kubectl("get", "events")
             return all(phases[name] == phase for name in names or phases)
 
-        eventually(reached, 120)
+        try:
+            eventually(reached, 100)
+        except AssertionError:
+            print(
+                self.kubectl("get", "pods", "-owide"),
+                self.kubectl("get", "events", "--field-selector=type=Warning"),
+            )
+            raise
 
     def got(self, pod, container="app"):
         """By the UUID of each card, the MiB that the container saw and could fill."""

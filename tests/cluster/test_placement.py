@@ -21,17 +21,8 @@ print(min(pid for pid in procfs.all_pids() if sys.argv[1] in procfs.read(pid, "c
 """
 
 
-def admitted(cluster, pod):
-    made = cluster.kubectl(
-        "create", "--dry-run=server", "-ojson", "-f-", stdin=json.dumps(cluster.runnable(pod))
-    )
-    return json.loads(made)["spec"]
-
-
 def install(cluster, routing="auto"):
     cluster.install(scheduler={"routing": routing})
-    probe = manifest("probe", container(gpu=1))
-    eventually(lambda: admitted(cluster, probe)["schedulerName"] == "vgpud-scheduler")
 
 
 @pytest.mark.parametrize("routing", ["webhook", "auto"])
@@ -42,8 +33,7 @@ def test_gpu_pods_are_routed_and_completed_and_no_others_are_touched(cluster, ne
     cluster.values = None
     install(cluster, routing)  # an upgrade must bear with what the extender has written
     eventually(lambda: len(cluster.get("mutatingwebhookconfigurations")) == (routing == "webhook"))
-    spec = admitted(
-        cluster,
+    spec = cluster.admitted(
         manifest("p", container("plain"), container(gpumem=1), init=[container("i", gpucores=1)]),
     )
     containers = (*spec["containers"], *spec["initContainers"])
@@ -61,7 +51,7 @@ def test_gpu_pods_are_routed_and_completed_and_no_others_are_touched(cluster, ne
         (manifest("p", container(gpu=1), schedulerName="other"), "other"),
         (manifest("p", container(**{"alnair/vgpu-memory": 1})), "vgpud-scheduler"),
     ):
-        assert admitted(cluster, pod)["schedulerName"] == name
+        assert cluster.admitted(pod)["schedulerName"] == name
 
 
 def test_a_pod_waits_off_the_node_until_one_card_has_room(cluster):

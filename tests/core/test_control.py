@@ -1,10 +1,12 @@
 import itertools
 import math
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vgpud.core import quadrature
 from vgpud.core.attribution import Activity, own_parts
 from vgpud.core.control import Memory, Observed, decide
 from vgpud.core.fairness import Demand, rates
@@ -131,3 +133,19 @@ def test_overcommitted_guarantees_shrink_together_and_an_idle_tenant_costs_nothi
     busy = [Demand(0.9, 1.0, 1, 1.0), Demand(0.3, 0.3, 5, 1.0), Demand(0.0, 1.0, 1, 1.0)]
     assert rates(busy) == pytest.approx([0.75, 0.25, 0])
     assert rates([*busy[:2], Demand(0.8, 0.8, 1, 0.0)])[:2] == pytest.approx([0.75, 0.25])
+
+
+@given(st.lists(st.lists(st.tuples(st.floats(0, 1), st.floats(0, 1)), max_size=30), max_size=30))
+def test_few_points_give_the_integral_that_many_do(tenants):
+    groups = [[Activity(busy=busy, slept=slept) for busy, slept in each] for each in tenants]
+    with mock.patch.object(quadrature, "rule", lambda _, rule=quadrature.rule: rule(100)):
+        exact = own_parts(groups)
+    for got, wanted in zip(own_parts(groups), exact, strict=True):
+        assert got == pytest.approx(wanted, rel=0.01)
+
+
+@pytest.mark.parametrize("rivals", [0, 1, 9, 299])
+def test_equal_rivals_split_the_card(rivals):
+    assert own_parts([[Activity(busy=1.0)]] * (rivals + 1))[0] == pytest.approx(
+        [1 / (rivals + 1)], rel=0.01
+    )

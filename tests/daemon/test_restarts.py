@@ -1,6 +1,7 @@
 """Kills, upgrades, damage and full disks."""
 
 import itertools
+import operator
 import random
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from tests.support.commands import (
 )
 from tests.support.driver import CONTEXT, GIB, MIB, MS, OUT_OF_MEMORY
 from tests.support.program import Program, eventually
+from vgpud import procfs
 from vgpud.core.share import Change, Request
 from vgpud.core.units import Bytes
 from vgpud.errors import AdmissionError, DaemonUnavailableError, VgpudError
@@ -140,3 +142,23 @@ def test_a_full_disk_refuses_new_tenants_and_harms_no_old_one(stack, tmp_path, n
 
     (disk / "filler").unlink()
     node.client.create(Request("new", cores=5))
+
+
+def test_tenants_that_come_and_go_leave_nothing_behind(node):
+    def holdings():
+        pid = node.daemon.pid
+        infos = [
+            procfs.read(pid, f"fdinfo/{each.name}") for each in Path(f"/proc/{pid}/fd").iterdir()
+        ]
+        return (
+            len(infos),
+            "".join(infos).count("inotify wd"),
+            procfs.read(pid, "maps").count("/tenants/"),
+        )
+
+    node.client.create(Request("stays", cores=1))
+    before = eventually(lambda: (first := holdings()) == holdings() and first)
+    for number in range(50):
+        node.client.create(Request(f"t{number}", cores=1))
+        node.client.remove(f"t{number}")
+    eventually(lambda: all(map(operator.le, holdings(), before)))

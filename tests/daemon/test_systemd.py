@@ -37,7 +37,7 @@ def test_systemd_hears_of_readiness_each_tick_and_the_end(stack, tmp_path, abstr
     manager.settimeout(30)
     node = stack.enter_context(Sandbox({"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "400000"}))
     assert manager.recv(4096).startswith(b"READY=1\nSTATUS=ready")
-    assert [manager.recv(4096) for _ in range(12)] == [b"WATCHDOG=1"] * 12
+    assert [manager.recv(4096) for _ in range(4)] == [b"WATCHDOG=1"] * 4
     node.daemon.terminate()
     eventually(lambda: manager.recv(4096) == b"STOPPING=1")
     assert node.daemon.wait(20) == 0

@@ -149,6 +149,14 @@ def test_a_lost_card_is_unhealthy_until_it_is_back(node):
     eventually(lambda: node.client.status().cards[0].healthy)
 
 
+def test_connections_that_are_held_open_are_closed_oldest_first(node, stack):
+    host, port = node.client.status().listen.split(":")
+    held = [stack.enter_context(socket.create_connection((host, port), 20)) for _ in range(600)]
+    assert held[0].recv(1) == b""
+    held[-1].sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
+    assert held[-1].recv(12) == b"HTTP/1.0 200"
+
+
 def test_a_name_stays_text_in_metrics(node, run):
     name = 'a"b\\c} 1 [red]{é'
     run("--name", name, "--cores", "10").opened()

@@ -43,7 +43,7 @@ def test_a_tick_is_traced_only_when_it_fails_or_is_slow(stack, collector):
         "from vgpud.node.registry import Registry as R; "
         "from vgpud.node import node; from vgpud import cli; "
         "sweep = R.sweep; R.sweep = lambda s: 1 / 0 if s.tenants else sweep(s); "
-        "node.SWEEP_TICKS = 5; cli.main()"
+        "node.SWEEP_SECONDS = 0.4; cli.main()"
     )
     with node.log.open("w") as log:
         node.spawn([VGPUD[0], "-c", sabotage, "serve"], stderr=log)

@@ -16,7 +16,13 @@ from tests.support.commands import (
 from tests.support.driver import CONTEXT, GIB, MIB, OK
 from tests.support.pods import container, manifest
 from tests.support.program import eventually
+from vgpud.config import Config
+from vgpud.core.containers import Kit
+from vgpud.core.share import Card
 from vgpud.kube import offers
+from vgpud.kube.dialects import DIALECTS
+from vgpud.plugin import handover
+from vgpud.protocols import kubelet_pb2 as pb
 from vgpud.sandbox import clean_environment
 
 A, B = (f"GPU-513a7e0{n}-0000-4000-8000-00000000000{n}" for n in range(2))
@@ -165,18 +171,18 @@ def test_an_opt_out_that_is_allowed_lifts_the_limit_and_says_so(serve, kubelet, 
     assert "opted out" in tenant_named(node, "ns/p/app").problem
 
 
-@pytest.mark.parametrize("handover", ["volume-mounts", "cdi", "cdi-annotations"])
-def test_other_handovers(serve, kubelet, arrive, handover):
-    serve(handover=handover)
+@pytest.mark.parametrize("way", ["volume-mounts", "cdi", "cdi-annotations"])
+def test_other_handovers(serve, kubelet, arrive, way):
+    serve(handover=way)
     _, edits = kubelet.allocate(*arrive(pod(on=B)))
     given = {
         "volume-mounts": [each.target for each in edits.mounts if each.source == "/dev/null"],
         "cdi": [each.name for each in edits.cdi_devices],
         "cdi-annotations": [v for k, v in edits.annotations.items() if k.startswith("cdi.k8s.io/")],
     }
-    by_mount = handover == "volume-mounts"
+    by_mount = way == "volume-mounts"
     expected = f"/var/run/nvidia-container-devices/{B}" if by_mount else f"nvidia.com/gpu={B}"
-    assert {way: found for way, found in given.items() if found} == {handover: [expected]}
+    assert {key: found for key, found in given.items() if found} == {way: [expected]}
     assert B not in edits.variables["NVIDIA_VISIBLE_DEVICES"]
 
 
@@ -324,3 +330,23 @@ def test_a_pod_that_is_deleted_while_it_waits_leaves_nothing(serve, kubelet, api
     assert kubelet.before_start(kubelet.allocate(*arrive(pod(gpumem=20000)))[0])
     api.delete("pods", "p")
     eventually(lambda: not list((node.state_dir / "records").iterdir()))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+def test_the_devices_of_the_largest_node_fit_in_the_kubelets_message(dialect):
+    card = Card(A, "large", 288 * GIB)
+    for units in dialect.served.values():
+        ids = [f"{A}-{number}" for number in range(units(card, 1000))] * 16
+        listing = pb.Devices(devices=[pb.Device(id=each, health="Unhealthy") for each in ids])
+        assert 0 < listing.ByteSize() < 4 << 20
+
+
+def test_the_runtime_is_told_of_every_device_file(tmp_path):
+    (tmp_path / "dev").mkdir()
+    for name in ("nvidia3", "nvidia4", "nvidiactl", "nvidia-uvm"):
+        (tmp_path / "dev" / name).touch()
+    card = Card(A, "a", GIB, device_files=("/dev/nvidia3",))
+    made = handover.edits(Config(driver_root=tmp_path), "id", Kit((), {}), [card])
+    names = ("nvidia3", "nvidiactl", "nvidia-uvm")
+    expected = [(f"{tmp_path}/dev/{each}", f"/dev/{each}") for each in names]
+    assert [(each.source, each.target) for each in made.device_files] == expected

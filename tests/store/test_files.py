@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tools import native
 from vgpud import paths
 from vgpud.core.share import Priority, Share
 from vgpud.store import layout
@@ -96,3 +97,7 @@ def test_the_shim_is_installed_under_its_hash_and_never_rewritten(tmp_path):
 
 def test_a_path_that_the_loader_would_split_is_never_preloaded(tmp_path):
     assert Libraries(tmp_path / "my state").shim == paths.SHIM
+
+
+def test_a_second_build_gives_the_same_shim(tmp_path):
+    assert native.build(native.SHIM, tmp_path).read_bytes() == paths.SHIM.read_bytes()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import Metric, ProcessCollector
+from prometheus_client import ProcessCollector
 
-from vgpud.core.snapshot import CardStatus, Snapshot, TenantCardStatus, TenantStatus
-from vgpud.telemetry.series import Series, families
+from vgpud.core.snapshot import CardStatus, Snapshot, SourceStatus, TenantCardStatus, TenantStatus
+from vgpud.telemetry.series import Series, families, rendered
 
 
 def _ratio(percent: float | None) -> float | None:
@@ -17,7 +17,7 @@ def _ratio(percent: float | None) -> float | None:
 # fmt: off
 DAEMON_SERIES: Sequence[Series[Snapshot]] = (
     ("tick_seconds", "How long the last tick took.", lambda s: s.tick_seconds),
-    ("ticks_total", "Ticks that did work.", lambda s: s.counts.ticks),
+    ("ticks_total", "Ticks.", lambda s: s.counts.ticks),
     ("ticks_seconds_total", "The time that they took.", lambda s: s.counts.tick_seconds),
     ("slow_ticks_total", "Ticks that took over 100 ms.", lambda s: s.counts.slow_ticks),
     ("failed_ticks_total", "Ticks that raised an error.", lambda s: s.counts.failed_ticks),
@@ -77,6 +77,17 @@ HAMI_SERIES: Sequence[Series[TenantCardStatus]] = (
     ("hami_cores_limit_ratio", "Its compute limit; 0 if it has none.", lambda s: _ratio(s.cores)),
     ("hami_utilization_ratio", "Its GPU time, as HAMi counts.", lambda s: _ratio(s.cores_used)),
 )
+BUILD_SERIES: Sequence[Series[Snapshot]] = (("info", "Always 1.", lambda _: 1),)
+MODEL_SERIES: Sequence[Series[CardStatus]] = (("gpu_info", "Always 1.", lambda _: 1),)
+SOURCE_SERIES: Sequence[Series[SourceStatus]] = (
+    ("source_up", "1 if this source of facts answers.", lambda s: s.up),
+)
+VERDICT_SERIES: Sequence[Series[TenantStatus]] = (
+    ("tenant_enforced", "0 if its limits are known not to hold.", lambda t: t.enforced),
+)
+CACHE_SERIES: Sequence[Series[TenantStatus]] = (
+    ("hami_cache_readable", "0 if its figures can't be read.", lambda t: not t.problem),
+)
 # fmt: on
 
 
@@ -88,43 +99,24 @@ def _labels(tenant: TenantStatus) -> tuple[str, ...]:
     return tenant.name, tenant.namespace or "", tenant.pod or "", tenant.container or ""
 
 
-def collect(now: Snapshot) -> Iterator[Metric]:
-    ours = [each for each in now.tenants if each.kind != "hami"]
-    on_hami = [each for each in now.tenants if each.kind == "hami"]
-    shares = [((*_labels(t), card.uuid), t, card) for t in ours for card in t.cards]
-    yield from families(
-        [("info", "Always 1.", lambda _: 1)],
-        ("version", "simulated"),
-        [((now.version, str(now.simulated).lower()), now)],
-    )
+def collect(now: Snapshot) -> Iterator[str]:
+    build = now.version, str(now.simulated).lower()
+    yield from families(BUILD_SERIES, ("version", "simulated"), [(build, now)])
     yield from families(DAEMON_SERIES, (), [((), now)])
-    yield from ProcessCollector(registry=None).collect()
-    names = [((card.uuid, card.name), card) for card in now.cards]
-    yield from families([("gpu_info", "Always 1.", lambda _: 1)], ("gpu_uuid", "model"), names)
-    yield from families(
-        [("source_up", "1 if this source of facts answers.", lambda s: s.up)],
-        ("source",),
-        [((source.name,), source) for source in now.sources],
-    )
+    yield rendered(ProcessCollector(registry=None).collect())
+    yield from families(SOURCE_SERIES, ("source",), [((s.name,), s) for s in now.sources])
     yield from families(CARD_SERIES, ("gpu_uuid",), [((c.uuid,), c) for c in now.cards])
-    yield from families(
-        [("tenant_enforced", "0 if its limits are known not to hold.", lambda t: t.enforced)],
-        (*TENANT_LABELS, "gpu_uuid"),
-        [(labels, tenant) for labels, tenant, _ in shares],
-    )
-    yield from families(
-        SHARE_SERIES,
-        (*TENANT_LABELS, "gpu_uuid"),
-        [(labels, card) for labels, _, card in shares],
-    )
-    yield from families(TENANT_SERIES, TENANT_LABELS, [(_labels(t), t) for t in ours])
-    yield from families(
-        [("hami_cache_readable", "0 if its figures can't be read.", lambda t: not t.problem)],
-        ("tenant",),
-        [((t.name,), t) for t in on_hami],
-    )
-    yield from families(
-        HAMI_SERIES,
-        ("tenant", "gpu_uuid"),
-        [((t.name, card.uuid), card) for t in on_hami for card in t.cards],
-    )
+    models = [((card.uuid, card.name), card) for card in now.cards]
+    yield from families(MODEL_SERIES, ("gpu_uuid", "model"), models)
+
+    ours = [(_labels(each), each) for each in now.tenants if each.kind != "hami"]
+    shares = [((*labels, card.uuid), t, card) for labels, t in ours for card in t.cards]
+    on_card = (*TENANT_LABELS, "gpu_uuid")
+    yield from families(TENANT_SERIES, TENANT_LABELS, ours)
+    yield from families(VERDICT_SERIES, on_card, [(labels, t) for labels, t, _ in shares])
+    yield from families(SHARE_SERIES, on_card, [(labels, card) for labels, _, card in shares])
+
+    on_hami = [each for each in now.tenants if each.kind == "hami"]
+    yield from families(CACHE_SERIES, ("tenant",), [((t.name,), t) for t in on_hami])
+    figures = [((t.name, card.uuid), card) for t in on_hami for card in t.cards]
+    yield from families(HAMI_SERIES, ("tenant", "gpu_uuid"), figures)

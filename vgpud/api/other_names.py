@@ -8,7 +8,7 @@ from prometheus_client import Metric
 
 from vgpud.core.snapshot import CardStatus, Snapshot, TenantCardStatus, TenantStatus
 from vgpud.core.units import MIB
-from vgpud.telemetry.series import families
+from vgpud.telemetry.series import families, rendered
 
 # Each has the new name, the old name if there was one, and the value.
 # fmt: off
@@ -57,7 +57,7 @@ def _owners(snapshot: Snapshot) -> dict[tuple[str, str, str], TenantStatus]:
     }
 
 
-def as_hami(snapshot: Snapshot, *, old: bool) -> Iterator[Metric]:
+def as_hami(snapshot: Snapshot, *, old: bool) -> Iterator[str]:
     cards = [
         (("vGPU", snapshot.node, str(index), card.uuid, f"NVIDIA-{card.name}"), card)
         for index, card in enumerate(snapshot.cards)
@@ -73,7 +73,7 @@ def as_hami(snapshot: Snapshot, *, old: bool) -> Iterator[Metric]:
     yield from families(of_shares, HAMI_CONTAINER_LABELS[old], shares, prefix="")
 
 
-def as_gpu_manager(snapshot: Snapshot) -> Iterator[Metric]:
+def as_gpu_manager(snapshot: Snapshot) -> Iterator[str]:
     for name, label, read in TENCENT:
         family = Metric(name, "As in gpu-manager.", "gauge")
         for (namespace, pod, container), tenant in _owners(snapshot).items():
@@ -82,4 +82,4 @@ def as_gpu_manager(snapshot: Snapshot) -> Iterator[Metric]:
             shown = {} if label.startswith("req_") else parts
             for part, value in (shown | {"total": sum(parts.values())}).items():
                 family.add_sample(name, labels | {"node": snapshot.node, label: part}, value)
-        yield family
+        yield rendered([family])

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable
 
 from aiohttp import web
-from prometheus_client import Metric
 
 from vgpud.api import metrics
 from vgpud.api.other_names import as_gpu_manager, as_hami
@@ -20,7 +19,7 @@ STALLED_SECONDS = 5.0
 NEEDED_SOURCES = ("nvml", "kubelet")
 
 
-def _exposed(found: Iterable[Metric]) -> web.Response:
+def _exposed(found: Iterable[str]) -> web.Response:
     return web.Response(body=exposition(found), headers={"Content-Type": CONTENT_TYPE})
 
 

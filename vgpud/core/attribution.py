@@ -15,7 +15,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import mul, truediv
 from typing import NamedTuple
+
+from vgpud.core import quadrature
 
 SMOOTHING = 0.3
 FIT_SMOOTHING = 0.1
@@ -29,7 +32,6 @@ _TRACE = 0.001
 # Queues drain one after another into a rest, so a tenant is on the card for longer than any of its
 # processes: up to 1.3 times, as measured. Too high a guess is safe, since `fit` only scales down.
 _STAGGER = 1.5
-_MIDPOINTS = tuple((step + 0.5) / 32 for step in range(32))
 
 
 class Activity(NamedTuple):
@@ -45,7 +47,13 @@ class Activity(NamedTuple):
     """Blocked on the GPU."""
 
     def toward(self, latest: Activity) -> Activity:
-        return Activity(*(blend(old, new) for old, new in zip(self, latest, strict=True)))
+        busy, clean, slept, waited = self
+        return Activity(
+            busy + SMOOTHING * (latest.busy - busy),
+            clean + SMOOTHING * (latest.clean - clean),
+            slept + SMOOTHING * (latest.slept - slept),
+            waited + SMOOTHING * (latest.waited - waited),
+        )
 
 
 class Calibration(NamedTuple):
@@ -79,41 +87,37 @@ def blend(old: float, new: float, gain: float = SMOOTHING) -> float:
 
 def own_parts(tenants: Sequence[Sequence[Activity]]) -> list[list[float]]:
     """For each process of each tenant, the part of its contended time in which it had the card."""
+    presences = [_presence(processes) for processes in tenants]
+    rivalry = sum(awake * sum(presence) for awake, presence in presences)
+    rivalry += max((sum(presence) for _, presence in presences), default=0)
+    # The integrand falls about as exp(-rivalry * x), which these points follow to within 1%.
+    points, weights = quadrature.rule(3 + int(1.5 * math.sqrt(rivalry)))
     # Each product is taken once, and a member divided out of it again: linear, not quadratic.
-    groups = [_Group.of(processes) for processes in tenants if processes]
-    everyone = [math.prod(each) for each in zip(*(group.seen for group in groups), strict=True)]
+    everyone, groups = weights, []
+    for awake, presence in presences:
+        factors = [[1 - x * p for x in points] for p in presence]
+        within = list(map(math.prod, zip(*factors, strict=True)))
+        seen = [1 - awake + awake * each for each in within]  # as others meet it, awake or not
+        everyone = list(map(mul, everyone, seen)) if presence else everyone
+        groups.append((factors, list(map(truediv, within, seen))))
     parts = []
-    for group in groups:
-        shared = [a / b * c for a, b, c in zip(everyone, group.seen, group.within, strict=True)]
-        parts.append(
-            [
-                sum(each / (1 - x * p) for x, each in zip(_MIDPOINTS, shared, strict=True))
-                / len(_MIDPOINTS)
-                for p in group.presence
-            ]
-        )
-    found = iter(parts)
-    return [next(found) if processes else [] for processes in tenants]
+    for factors, correction in groups:
+        shared = list(map(mul, everyone, correction))
+        parts.append([sum(map(truediv, shared, each)) for each in factors])
+    return parts
 
 
-class _Group(NamedTuple):
-    """A tenant's processes rest together, so they are independent only while it is awake."""
+def _presence(processes: Sequence[Activity]) -> tuple[float, list[float]]:
+    """How much of the time a tenant is awake, and how often each process then has work.
 
-    presence: list[float]
-    """How often each has work, while the tenant is awake."""
-    within: list[float]
-    """The product over its processes at each midpoint, while it is awake."""
-    seen: list[float]
-    """The same as other tenants meet it, awake or not."""
-
-    @classmethod
-    def of(cls, processes: Sequence[Activity]) -> _Group:
-        presence = [min(1.0, max(0.0, each.busy - each.clean)) for each in processes]
-        resting = max((each.slept for each in processes), default=0.0)
-        awake = min(1.0, max(1 - resting, _STAGGER * max(presence, default=0.0), _TRACE))
-        presence = [p / awake for p in presence]
-        within = [math.prod(1 - x * p for p in presence) for x in _MIDPOINTS]
-        return cls(presence, within, [1 - awake + awake * each for each in within])
+    Its processes rest together, so they are independent only while it is awake.
+    """
+    if not processes:
+        return 0.0, []
+    presence = [min(1.0, max(0.0, each.busy - each.clean)) for each in processes]
+    resting = max([each.slept for each in processes])
+    awake = min(1.0, max(1 - resting, _STAGGER * max(presence), _TRACE))
+    return awake, [p / awake for p in presence]
 
 
 def claim(activity: Activity, own: float) -> float:

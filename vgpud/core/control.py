@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from vgpud.core.share import Card, Share
 
 # A tenant that uses more of the card than this is at work.
 AT_WORK = 0.001
+_STILL = Activity()
 
 
 class Observed(NamedTuple):
@@ -35,7 +35,7 @@ class Terms(NamedTuple):
 class Memory(NamedTuple):
     """What the controller carries from one tick to the next."""
 
-    activities: Mapping[tuple[str, Hashable], Activity] = {}
+    activities: Mapping[str, Mapping[Hashable, Activity]] = {}
     calibration: Calibration = Calibration()
     arrears: Mapping[str, float] = {}
 
@@ -43,27 +43,23 @@ class Memory(NamedTuple):
 def decide(
     memory: Memory, card: Card, tenants: Mapping[str, Observed], utilization: float | None
 ) -> tuple[Memory, dict[str, Terms]]:
-    activities = {
-        (tenant, process): memory.activities.get((tenant, process), Activity()).toward(latest)
-        for tenant, observed in tenants.items()
-        for process, latest in observed.processes.items()
-    }
-    parts = attribution.own_parts(
-        [
-            [activities[tenant, process] for process in each.processes]
-            for tenant, each in tenants.items()
-        ]
-    )
-    own = dict(zip(activities, itertools.chain(*parts), strict=True))
-    claims = {key: attribution.claim(activity, own[key]) for key, activity in activities.items()}
-    calibration = memory.calibration.toward(utilization, sum(claims.values()))
+    activities: dict[str, dict[Hashable, Activity]] = {}
+    for tenant, observed in tenants.items():
+        before = memory.activities.get(tenant, {})
+        activities[tenant] = {
+            process: before.get(process, _STILL).toward(latest)
+            for process, latest in observed.processes.items()
+        }
+    groups = [list(each.values()) for each in activities.values()]
+    parts = attribution.own_parts(groups)
+    claims = [list(map(attribution.claim, *each)) for each in zip(groups, parts, strict=True)]
+    calibration = memory.calibration.toward(utilization, sum(map(sum, claims)))
     fit = calibration.fit
 
-    use = dict.fromkeys(tenants, 0.0)
-    want = dict.fromkeys(tenants, 0.0)
-    for key, activity in activities.items():
-        use[key[0]] += fit * claims[key]
-        want[key[0]] += attribution.want(activity, fit * claims[key])
+    use, want = {}, {}
+    for tenant, group, claimed in zip(tenants, groups, claims, strict=True):
+        uses = [fit * each for each in claimed]
+        use[tenant], want[tenant] = sum(uses), sum(map(attribution.want, group, uses))
 
     rates = fairness.rates(
         [
@@ -87,9 +83,11 @@ def decide(
             fit=fit,
             manners=manners(share.priority, top_rank, arrears[tenant]),
             metered=len(tenants) > 1 or not is_whole_card(share, card),
-            own={process: own[tenant, process] for process in processes},
+            own=dict(zip(processes, own, strict=True)),
         )
-        for (tenant, (share, processes)), rate in zip(tenants.items(), rates, strict=True)
+        for (tenant, (share, processes)), rate, own in zip(
+            tenants.items(), rates, parts, strict=True
+        )
     }
     return Memory(activities, calibration, arrears), terms
 

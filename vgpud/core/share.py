@@ -41,12 +41,15 @@ class Priority(StrEnum):
 
     @property
     def rank(self) -> int:
-        return {Priority.HIGH: 2, Priority.NORMAL: 1, Priority.LOW: 0}[self]
+        return _RANKS[self]
 
     @classmethod
     def of_hami(cls, number: int) -> Priority:
         """There a lower number wins, and 1 is the default."""
         return cls.HIGH if number < 1 else cls.NORMAL if number == 1 else cls.LOW
+
+
+_RANKS = {Priority.HIGH: 2, Priority.NORMAL: 1, Priority.LOW: 0}
 
 
 def parse_weight(text: str) -> float:

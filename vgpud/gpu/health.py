@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vgpud.core.share import CardSettings
+from vgpud.core.share import Card, CardSettings
 from vgpud.gpu.messages import CardSample, Sample
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,7 @@ class Health:
         }
         skipped = list(sample.skipped)
         for raw in sample.cards:
-            uuid, general = raw.card.uuid, self.rules.cards.get(ALL_CARDS, CardSettings())
-            card = self.rules.cards.get(uuid.lower(), general).over(general).applied_to(raw.card)
+            uuid, card = raw.card.uuid, self._offered(raw.card)
             if card.memory_bytes:
                 cards[uuid] = replace(raw, card=card, fault=self._fault(raw, sample.began_ns))
                 continue
@@ -61,6 +60,12 @@ class Health:
                 log.info("%s is healthy again", uuid)
         self._known = cards
         return Sample(sample.began_ns, tuple(cards.values()), tuple(skipped))
+
+    def _offered(self, card: Card) -> Card:
+        if not (settings := self.rules.cards):
+            return card
+        general = settings.get(ALL_CARDS, CardSettings())
+        return settings.get(card.uuid.lower(), general).over(general).applied_to(card)
 
     def _fault(self, sample: CardSample, now_ns: int) -> str | None:
         uuid = sample.card.uuid

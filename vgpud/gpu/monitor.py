@@ -93,6 +93,7 @@ class Monitor:
         self._driver_root = driver_root
         self._environment = environment
         self._wanted = anyio.Event()
+        self._sampled = anyio.Event()
         self.latest = Sample(0, ())
         self.latest_with_processes = self.latest
         self.problem: str | None = None
@@ -101,6 +102,9 @@ class Monitor:
         """By card. A stale figure is worse than none."""
         cards = () if self.problem else self.latest.cards
         return {each.card.uuid: each.utilization for each in cards}
+
+    async def sampled(self) -> None:
+        await self._sampled.wait()
 
     def hurry(self) -> None:
         """Asks for the next sample soon. Without this they come twice a second."""
@@ -136,10 +140,13 @@ class Monitor:
         if self.problem is not None:
             log.info("NVML answers again")
         self.latest, self.problem = sample, None
+        self._sampled.set()
+        self._sampled = anyio.Event()
         if processes:
             self.latest_with_processes = sample
 
     async def _rest(self) -> None:
-        await anyio.sleep(BUSY_PERIOD_SECONDS)
-        with anyio.move_on_after(IDLE_PERIOD_SECONDS - BUSY_PERIOD_SECONDS):
+        began = anyio.current_time()
+        with anyio.move_on_after(IDLE_PERIOD_SECONDS):
             await self._wanted.wait()
+            await anyio.sleep_until(began + BUSY_PERIOD_SECONDS)

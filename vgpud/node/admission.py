@@ -45,7 +45,7 @@ class Admission:
         registry: Registry,
         monitor: Monitor,
         census: Census,
-        changed: Callable[[], None],
+        changed: Callable[[Collection[str]], None],
         config: Config,
         counts: Counts,
     ) -> None:
@@ -140,7 +140,7 @@ class Admission:
         span.set_attributes(story.attributes(record))
         self.counts.admissions += done == "admitted"
         log.info("%s %s: %s", done, record.name, "; ".join(map(str, record.shares)))
-        self._changed()
+        self._changed([share.uuid for share in record.shares])
 
     def resize(self, change: Change, holder: Holder | None = None) -> tuple[Share, ...]:
         """All of the change is made, or none. A new `holder` is recorded with it."""
@@ -187,7 +187,6 @@ class Admission:
         if users := self._census.users_of(tenant):
             raise AdmissionError(f"{name} is in use by {users}: stop that first")
         self._release(tenant)
-        self._changed()
 
     def release_ended(self) -> None:
         for tenant in [each for each in self._registry if each.has_ended()]:
@@ -201,6 +200,7 @@ class Admission:
             span.set_attributes({**story.attributes(tenant.record), "vgpud.gpu_seconds": seconds})
             self._registry.erase(tenant.record.id)
             log.info("released %s, after %.3f GPU seconds", tenant.record.name, seconds)
+        self._changed(tenant.uuids)
 
 
 def _check_holdings(tenant: Tenant, before: Record, shares: Sequence[Share]) -> None:

@@ -31,6 +31,8 @@ class Auditor:
         unexplained = self._unexplained_time(listing)
         before, self._streaks = self._streaks, {}
         for tenant_id, tenant in self._registry.tenants.items():
+            if tenant_id not in presences and not tenant.excess_bytes:
+                continue  # it is on no card, and was on none at the last look
             evidence = _evidence(tenant, presences.get(tenant_id, ()), unexplained)
             self._streaks[tenant_id], found = audit.findings(before.get(tenant_id, {}), evidence)
             tenant.take_audit(evidence, found[0].cause if found else None)
@@ -47,8 +49,9 @@ class Auditor:
         for resident, uuid, sample in self._census.presences:
             if resident.tenant_id not in self._registry.tenants:
                 left[uuid] -= sample.utilization
-        for uuid in left:
-            left[uuid] -= sum(tenant.use_of(uuid) for tenant in self._registry)
+        for tenant in self._registry:
+            for uuid, meter in zip(tenant.uuids, tenant.meters, strict=True):
+                left[uuid] = left.get(uuid, 0.0) - meter.use
         return left
 
 

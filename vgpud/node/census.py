@@ -71,7 +71,7 @@ class Census:
 
     def take_listing(self, listing: Sample) -> None:
         listed = {pid for card in listing.cards for pid in card.processes or ()}
-        owners = {pid: each.record.id for each in self._registry for pid in each.pids}
+        owners = {pid: each.record.id for each in self._registry if listed for pid in each.pids}
         found = () if self._runtimes.are_outside else (self._meet(pid, owners) for pid in listed)
         self._residents = {each.identity.pid: each for each in found if each}
         unseen = listed and not self._residents and not procfs.sees_every_process()
@@ -124,7 +124,7 @@ class Census:
         lasting = {
             each.record.name: each.record.id
             for each in self._registry
-            if isinstance(each.record.holder, Lasting)
+            if self._containers and isinstance(each.record.holder, Lasting)
         }
         containers, residents = defaultdict(list), defaultdict(list)
         for container in self._containers.values():
@@ -134,7 +134,13 @@ class Census:
                 residents[resident.tenant_id].append(resident)
         asked_before, self._asked_about = self._asked_about, set()
         for tenant_id, tenant in self._registry.tenants.items():
-            self._settle(tenant, containers.get(tenant_id, []), residents.get(tenant_id, []))
+            if (
+                tenant_id in containers
+                or tenant_id in residents
+                or tenant.containers
+                or tenant.other_pids
+            ):
+                self._settle(tenant, containers.get(tenant_id, []), residents.get(tenant_id, []))
         for container_id, _ in self._asked_about - asked_before:
             self._runtimes.ask_again(container_id)
 

@@ -6,13 +6,12 @@ import copy
 import logging
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import anyio
-from opentelemetry.trace import StatusCode
 
-from vgpud import __version__, procfs, spans
+from vgpud import __version__, procfs
 from vgpud.config import Config
 from vgpud.core.snapshot import Counts, Snapshot, SourceStatus, Waiting
 from vgpud.core.units import printable
@@ -30,16 +29,11 @@ from vgpud.store.hami import HamiWatcher
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.1
-SLOW_TICK_SECONDS = 0.1
-# Slow and failing ticks are counted, and one in so long is logged and traced.
-TROUBLE_SECONDS = 10.0
-CENSUS_TICKS = 2
-RESTING_TICKS = 5
+CENSUS_SECONDS = 0.19
+# So often the files are tidied, and the policies of dormant tenants have a heartbeat.
+SWEEP_SECONDS = 5.0
 # Spilled memory can be neither swapped nor reclaimed.
 MOST_PINNED = 0.75
-# In case the kernel's word of a death came too early, or never.
-SWEEP_TICKS = 50
 
 
 @dataclass(frozen=True)
@@ -56,7 +50,7 @@ class Node:
         self.config = config
         self.name = config.node_name or socket.gethostname().lower()
         self._listen = listen
-        self._counts = Counts()
+        self.counts = Counts()
         self._senses = senses
         self._directories = storage.directories
         self.registry = Registry(storage)
@@ -64,7 +58,7 @@ class Node:
         self._auditor = Auditor(self.registry, self._census)
         self._steering = Steering(self.registry, senses.monitor)
         self.admission = Admission(
-            self.registry, senses.monitor, self._census, self._act, config, self._counts
+            self.registry, senses.monitor, self._census, self._act, config, self.counts
         )
         self.pods = PodAdmission(self.registry, self.admission)
         self.other_sources: dict[str, SourceStatus] = {}
@@ -72,12 +66,12 @@ class Node:
         self._logged_down: set[str] = set()
         self._reported = anyio.Event()
         self._listed_at_ns = 0
-        self._tick_seconds = 0.0
-        self._ticks = self._census_at = 0
-        self._stirred: set[str] = set()
-        self._trouble_told_at = -TROUBLE_SECONDS
+        self.tick_seconds = 0.0
+        self._census_at = self._swept_at = -SWEEP_SECONDS
+        self.is_at_rest = False
+        """No tenant is on a GPU."""
         self.ticked_at = 0.0
-        self.snapshot: Snapshot
+        self._snapshot: Snapshot | None = None
         self.tick()
 
     def reconfigure(self, config: Config) -> None:
@@ -97,103 +91,80 @@ class Node:
     def samples(self) -> Sequence[CardSample]:
         return self._senses.monitor.latest.cards
 
-    async def next_snapshot(self) -> Snapshot:
+    async def changed(self) -> None:
+        """Returns after the next tick or admission."""
         await self._reported.wait()
-        return self.snapshot
 
     def close(self) -> None:
         self.registry.close()
 
-    async def run(self, after_tick: Callable[[float], None]) -> None:
-        due = anyio.current_time()
-        while True:
-            due = max(due + TICK_SECONDS, anyio.current_time() + TICK_SECONDS / 2)
-            await anyio.sleep_until(due)
-            began, began_ns = time.monotonic(), time.time_ns()
-            try:
-                self._ticks += 1
-                if self._is_at_rest():
-                    self.ticked_at = began
-                else:
-                    self.tick()
-            except Exception as error:  # the watchdog goes unfed, so one that lasts ends us
-                self._counts.failed_ticks += 1
-                self._tell_of_trouble("a tick failed", began_ns, error)
-                continue
-            after_tick(self.ticked_at)
-            if (took := self.ticked_at - began) > SLOW_TICK_SECONDS:
-                self._counts.slow_ticks += 1
-                self._tell_of_trouble(f"a tick took {took:.3f} s", began_ns)
-
-    def _is_at_rest(self) -> bool:
-        """While no tenant is on a GPU, most ticks only make sure of that."""
-        self._stirred |= self._directories.stirred()
-        if self._stirred or self._ticks % RESTING_TICKS == 0:
-            return False
-        faults = [each.fault for each in self.samples()]
-        is_news = faults != [each.problem for each in self.snapshot.cards]
-        return not is_news and all(tenant.is_dormant() for tenant in self.registry)
-
-    def _tell_of_trouble(self, what: str, began_ns: int, error: Exception | None = None) -> None:
-        if time.monotonic() - self._trouble_told_at < TROUBLE_SECONDS:
-            return
-        self._trouble_told_at = time.monotonic()
-        with spans.under(
-            None, "tick", {"vgpud.tenants": len(self.registry.tenants)}, began_ns
-        ) as span:
-            if error:
-                span.record_exception(error)
-                span.set_status(StatusCode.ERROR, str(error))
-            log.log(logging.ERROR if error else logging.WARNING, "%s", what, exc_info=error)
-
     def tick(self) -> None:
         now_ns = time.monotonic_ns()
-        self._observe(now_ns)
-        self._steering.steer(now_ns, is_tick=True)
-        self._report()
-        self.ticked_at = time.monotonic()
-        self._tick_seconds = self.ticked_at - now_ns / 1e9
-        self._counts.ticks += 1
-        self._counts.tick_seconds += self._tick_seconds
-
-    def _act(self) -> None:
-        self._steering.steer(time.monotonic_ns(), is_tick=False)
-        self._report()
-
-    def _observe(self, now_ns: int) -> None:
-        monitor, sweeping = self._senses.monitor, self._ticks % SWEEP_TICKS == 0
-        stirred, self._stirred = self._stirred | self._directories.stirred(), set()
-        for tenant_id, tenant in self.registry.tenants.items():
-            if sweeping or tenant_id in stirred:
-                tenant.stir()
+        now, monitor = now_ns / 1e9, self._senses.monitor
+        for tenant_id in self._directories.stirred() & self.registry.tenants.keys():
+            self.registry.tenants[tenant_id].stir()
         self.admission.release_ended()
-        if sweeping:
+        if sweeping := now - self._swept_at >= SWEEP_SECONDS:
+            self._swept_at = now
             self.registry.sweep()
 
-        utilization = monitor.utilization()
-        for tenant in self.registry:
-            tenant.observe(now_ns, utilization)
-            if tenant.processes:
-                monitor.hurry()
+        awake = [tenant for tenant in self.registry if not tenant.is_dormant()]
+        due, utilization = self._steering.cards_due(awake), monitor.utilization()
+        for tenant in awake:
+            if not due.isdisjoint(tenant.uuids):
+                tenant.observe(now_ns, utilization)
+        self.is_at_rest = not awake
+        if any(tenant.processes for tenant in awake):
+            monitor.hurry()
+        self._count_heads(now)
 
-        listing = monitor.latest_with_processes
+        self._steering.steer(now_ns, due, is_tick=True)
+        if sweeping:
+            busy = {uuid for tenant in awake for uuid in tenant.uuids}
+            idle = {uuid for tenant in self.registry for uuid in tenant.uuids} - busy
+            self._steering.steer(now_ns, idle, is_tick=True)
+        self._report()
+        self.ticked_at = time.monotonic()
+        self.tick_seconds = self.ticked_at - now
+        self.counts.ticks += 1
+        self.counts.tick_seconds += self.tick_seconds
+
+    def _count_heads(self, now: float) -> None:
+        listing = self._senses.monitor.latest_with_processes
         if listing.began_ns != self._listed_at_ns:
-            self._listed_at_ns = listing.began_ns
+            self._listed_at_ns, self._census_at = listing.began_ns, now
             self._census.take_listing(listing)
             self._auditor.examine(listing, stop_offenders=self.config.stop_offenders)
             for tenant in self.registry:
                 tenant.correct_hidden(listing)
-        elif self._ticks - self._census_at >= CENSUS_TICKS:
-            self._census_at = self._ticks
+        elif now - self._census_at >= CENSUS_SECONDS:
+            self._census_at = now
             self._census.update()
 
+    def _act(self, uuids: Collection[str]) -> None:
+        """After a change to these cards' tenants."""
+        self._steering.steer(time.monotonic_ns(), uuids, is_tick=False)
+        self._report()
+
     def _report(self) -> None:
+        self._snapshot = None
+        self._reported.set()
+        self._reported = anyio.Event()
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """Made once after each tick, and only if someone asks. It waits for nothing."""
+        if not self._snapshot:
+            self._snapshot = self._make_snapshot()
+        return self._snapshot
+
+    def _make_snapshot(self) -> Snapshot:
         monitor, foreign = self._senses.monitor, self._census.foreign_processes()
-        self.snapshot = Snapshot(
+        return Snapshot(
             version=__version__,
             simulated=self.config.simulate,
             listen=self._listen,
-            tick_seconds=self._tick_seconds,
+            tick_seconds=self.tick_seconds,
             sources=tuple(self._sources()),
             cards=tuple(
                 report.card_status(
@@ -218,10 +189,8 @@ class Node:
             node=self.name,
             spill_budget_bytes=self.admission.spill_budget_bytes,
             spill_reserved_bytes=self.admission.spill_promised(),
-            counts=copy.copy(self._counts),
+            counts=copy.copy(self.counts),
         )
-        self._reported.set()
-        self._reported = anyio.Event()
 
     def _sources(self) -> Iterator[SourceStatus]:
         monitor, hami = self._senses.monitor, self._senses.hami

@@ -50,11 +50,9 @@ class Processes:
         if tracked is None or tracked.process.generation != process.generation:
             tracked = Tracked(process, _host_pid(process), [now_ns] * len(process.holdings))
         before, tracked.process = tracked.process, process
-        tracked.activities = [
-            _activity(old, new, elapsed_ns)
-            for old, new in zip(before.times, process.times, strict=True)
-        ]
+        tracked.activities = activities = []
         for card, holding in enumerate(process.holdings):
+            activities.append(_activity(before.times[card], process.times[card], elapsed_ns))
             if holding != before.holdings[card] or not holding.settled:
                 # Read after the ledger was: an NVML sample that began since has seen the change.
                 tracked.unchanged_since_ns[card] = time.monotonic_ns()
@@ -100,7 +98,12 @@ class Processes:
 def _activity(old: Times, new: Times, elapsed_ns: int) -> Activity:
     if not elapsed_ns:
         return Activity()
-    return Activity(*(growth(a, b) / elapsed_ns for a, b in zip(old, new, strict=True)))
+    return Activity(
+        growth(old[0], new[0]) / elapsed_ns,
+        growth(old[1], new[1]) / elapsed_ns,
+        growth(old[2], new[2]) / elapsed_ns,
+        growth(old[3], new[3]) / elapsed_ns,
+    )
 
 
 def _host_pid(process: Process) -> int | None:

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from vgpud.core import control
 from vgpud.core.share import Card
 from vgpud.gpu.monitor import Monitor
 from vgpud.node.registry import Registry
+from vgpud.node.tenant import Tenant
+
+# On a node with more GPU processes than this the cards take turns, half of them in each tick.
+MOST_PROCESSES_A_TICK = 128
 
 
 class Steering:
@@ -15,24 +20,32 @@ class Steering:
         self._registry = registry
         self._monitor = monitor
         self._memories: dict[str, control.Memory] = {}
+        self._turn = 0
 
-    def steer(self, now_ns: int, *, is_tick: bool) -> None:
+    def cards_due(self, awake: Collection[Tenant]) -> set[str]:
+        """Those with a tenant that is awake, as far as it is their turn."""
+        cards = sorted({share.uuid for tenant in awake for share in tenant.record.shares})
+        self._turn ^= 1
+        is_crowded = sum(len(each.processes) for each in awake) > MOST_PROCESSES_A_TICK
+        return set(cards[self._turn :: 2] if is_crowded else cards)
+
+    def steer(self, now_ns: int, uuids: Collection[str], *, is_tick: bool) -> None:
         """Between ticks nothing new has been observed, so the running means stay as they are."""
-        observed: dict[str, dict[str, control.Observed]] = defaultdict(dict)
-        for tenant_id, tenant in self._registry.tenants.items():
+        seats: dict[str, dict[str, tuple[Tenant, int]]] = defaultdict(dict)
+        for tenant_id, tenant in self._registry.tenants.items() if uuids else ():
             for index, share in enumerate(tenant.record.shares):
-                observed[share.uuid][tenant_id] = tenant.observed(index)
+                if share.uuid in uuids:
+                    seats[share.uuid][tenant_id] = tenant, index
         cards = {each.card.uuid: each.card for each in self._monitor.latest.cards}
         utilization = self._monitor.utilization()
-        memories, terms = {}, {}
-        for uuid, tenants in observed.items():
-            memories[uuid], terms[uuid] = control.decide(
+        for uuid, tenants in seats.items():
+            memory, terms = control.decide(
                 self._memories.get(uuid, control.Memory()),
                 cards.get(uuid) or Card(uuid, "missing", 1 << 62),
-                tenants,
+                {key: tenant.observed(index) for key, (tenant, index) in tenants.items()},
                 utilization.get(uuid),
             )
-        if is_tick:
-            self._memories = memories
-        for tenant_id, tenant in self._registry.tenants.items():
-            tenant.apply([terms[share.uuid][tenant_id] for share in tenant.record.shares], now_ns)
+            if is_tick:
+                self._memories[uuid] = memory
+            for key, (tenant, index) in tenants.items():
+                tenant.apply(index, terms[key], now_ns)

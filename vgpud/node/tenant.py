@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import random
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +26,9 @@ log = logging.getLogger(__name__)
 
 # The kernel reports a closed file just before it drops the file's locks, so look a few times.
 LOOKS_AFTER_EVENT = 3
+# And now and then, in case that word never came; not all tenants in one tick.
+DOUBT_NS = 10 * 10**9
+WAKING_NS = 500_000_000
 # A new daemon's running means begin at nothing. Until they have settled, the figures that the last
 # one left in the policy are the better ones, for as long as the shims still follow those.
 WARM_UP_NS = 10**9
@@ -39,6 +43,7 @@ class Tenant:
         self.processes = Processes(directory.policy)
         self.meters = [Meter(directory.policy.bill(card)) for card in range(len(record.shares))]
         self.rates = [0.0] * len(record.shares)
+        self.uuids = [share.uuid for share in record.shares]
         self.containers: tuple[ContainerStatus, ...] = ()
         self.other_pids: Collection[int] = ()
         """Those that a runtime or NVML tells of."""
@@ -50,8 +55,10 @@ class Tenant:
         self.pod_has_ended = False
         self._ledger_problem: str | None = None
         self._finding: str | None = None
-        self._metered = True
+        self._metered = [True] * len(record.shares)
         self._looks_left = LOOKS_AFTER_EVENT
+        self._is_stirring = False
+        self._doubt_at_ns = 0
         self._lifetime = Lifetime(record, directory)
         now_ns, beat_ns = time.monotonic_ns(), directory.policy.heartbeat_ns
         self._read_at_ns = min(beat_ns or now_ns, now_ns)
@@ -75,7 +82,7 @@ class Tenant:
         return {pid for pid in (self._lifetime.holder_pid, *own, *self.other_pids) if pid}
 
     def _indexes(self, uuid: str) -> list[int]:
-        return [index for index, share in enumerate(self.record.shares) if share.uuid == uuid]
+        return [self.uuids.index(uuid)] if uuid in self.uuids else []
 
     def counted_bytes(self, host_pid: int, uuid: str) -> int | None:
         """What a process's calls have asked of a card; None if it has no slot."""
@@ -88,9 +95,6 @@ class Tenant:
         """The memory of each process that has any there."""
         cards, processes = self._indexes(uuid), self.processes
         return [n for c in cards for each in processes if (n := processes.memory(each.process, c))]
-
-    def use_of(self, uuid: str) -> float:
-        return sum(self.meters[card].use for card in self._indexes(uuid))
 
     def take_audit(self, evidence: Sequence[Evidence], finding: str | None) -> None:
         self.bare_bytes = {e.uuid: sum(one.memory_bytes for one in e.bare) for e in evidence}
@@ -117,14 +121,15 @@ class Tenant:
 
     def is_dormant(self) -> bool:
         """Whether its ledger can have nothing new to say. It costs one system call."""
-        if self.processes or self._looks_left or not all(each.is_still for each in self.meters):
-            return False
-        return not self.directory.ledger.is_held()
+        return not (self._is_stirring or self._looks_left or self.directory.ledger.is_held())
 
     def observe(self, now_ns: int, utilization: Mapping[str, float | None]) -> None:
         elapsed_ns, self._read_at_ns = max(0, now_ns - self._read_at_ns), now_ns
-        if self.is_dormant():
-            return
+        if not self._is_stirring and self.meters[0].totals:  # it has been dormant since then
+            elapsed_ns = min(elapsed_ns, WAKING_NS)
+        if now_ns >= self._doubt_at_ns:
+            self._doubt_at_ns = now_ns + round(DOUBT_NS * random.uniform(0.5, 1))
+            self._looks_left = self._looks_left or 2
         if self._looks_left:
             self._looks_left -= 1
             self.directory.ledger.doubt_owners()
@@ -137,11 +142,12 @@ class Tenant:
             self._has_used_gpu = True
             with story.chapter(self.record, "first GPU use"):
                 log.debug("%s has begun to use the GPU", self.record.name)
-        untimed = not self._metered and self.processes  # all that runs on its cards is its own
+        untimed = not any(self._metered) and self.processes  # all that runs on its cards is its own
         for card, share in enumerate(self.record.shares):
             activities = [each.activities[card] for each in self.processes]
             use = (utilization.get(share.uuid) or 0.0) if untimed else None
             self.meters[card].take(share, reading.totals[card], elapsed_ns, activities, use)
+        self._is_stirring = bool(self.processes) or not all(each.is_still for each in self.meters)
 
     def _last_totals(self) -> tuple[Totals, ...]:
         return tuple(each.totals or Totals(each.bill.charged_ns) for each in self.meters)
@@ -155,7 +161,8 @@ class Tenant:
         except (LedgerDamagedError, OSError) as error:
             reading = Reading(self._last_totals())
             problem = f"its ledger is damaged ({error}); start the program again"
-        self._set_problems(problem, self._finding)
+        if problem != self._ledger_problem:
+            self._set_problems(problem, self._finding)
         return reading
 
     def observed(self, card: int) -> Observed:
@@ -167,21 +174,19 @@ class Tenant:
             for card in self._indexes(sample.card.uuid):
                 self.processes.correct_hidden(card, listing.began_ns, sample.processes or {})
 
-    def apply(self, terms: Sequence[Terms], now_ns: int) -> None:
+    def apply(self, card: int, terms: Terms, now_ns: int) -> None:
         policy = self.directory.policy
         age_ns = now_ns - self._inherited_at_ns if self._inherited_at_ns else FIT_WARM_UP_NS
         if self.record.opt_out is not OptOut.NONE:
-            terms = [each._replace(rate=1.0, manners=Manners.NONE) for each in terms]
-        for card, each in enumerate(terms):
-            self.rates[card] = each.rate
-            if age_ns >= FIT_WARM_UP_NS:
-                policy.set_fit(card, each.fit)
-            if age_ns >= WARM_UP_NS:
-                policy.set_rate(card, each.rate, each.manners)
-                for tracked in self.processes:
-                    policy.set_own(card, tracked.process.slot, each.own[tracked.key])
-        self._metered = any(each.metered for each in terms)
-        policy.beat(now_ns, self._metered)
+            terms = terms._replace(rate=1.0, manners=Manners.NONE)
+        self.rates[card], self._metered[card] = terms.rate, terms.metered
+        if age_ns >= FIT_WARM_UP_NS:
+            policy.set_fit(card, terms.fit)
+        if age_ns >= WARM_UP_NS:
+            policy.set_rate(card, terms.rate, terms.manners)
+            for tracked, own in zip(self.processes, terms.own.values(), strict=True):
+                policy.set_own(card, tracked.process.slot, own)
+        policy.beat(now_ns, any(self._metered))
 
     def take_on(self, record: Record) -> None:
         self.record = record

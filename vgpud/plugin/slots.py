@@ -59,7 +59,7 @@ class Slots:
 
     async def run(self) -> None:
         while True:
-            await self._node.next_snapshot()
+            await self._node.changed()
             self._update()
 
     async def changed(self) -> None:

@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from prometheus_client import Metric
-
 from vgpud.core.room import Load, Room
 from vgpud.kube.objects import Pod
 from vgpud.scheduler.books import Tally
@@ -89,7 +87,7 @@ _LABEL_COUNTS = {
 }
 
 
-def collect(view: View, other_names: Collection[str]) -> Iterator[Metric]:
+def collect(view: View, other_names: Collection[str]) -> Iterator[str]:
     yield from families(OWN_SERIES, (), [((), view)])
     cards = [
         ((node.name, room.card.uuid), room) for node in view.nodes for room in node.tally.rooms
@@ -105,7 +103,7 @@ def collect(view: View, other_names: Collection[str]) -> Iterator[Metric]:
             yield from _as_hami(view, age)
 
 
-def _as_hami(view: View, age: int) -> Iterator[Metric]:
+def _as_hami(view: View, age: int) -> Iterator[str]:
     cards = [
         (
             (

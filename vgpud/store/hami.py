@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # HAMi writes through a mapping, of which inotify says nothing.
 PERIOD_SECONDS = 1.0
+SEARCH_SECONDS = 3.0
 MOST_CONTAINERS = 4096
 MOST_FILES = 256
 
@@ -80,7 +81,7 @@ class HamiWatcher:
     async def run(self) -> None:
         while True:
             await self._look()
-            await anyio.sleep(PERIOD_SECONDS)
+            await anyio.sleep(PERIOD_SECONDS if self.present else SEARCH_SECONDS)
 
     async def _look(self) -> None:
         found: tuple[HamiContainer, ...] = ()

@@ -6,6 +6,7 @@ ctypes stores a field with one write, which is what lets a shim read the policy 
 
 from __future__ import annotations
 
+import struct
 from ctypes import Structure, c_int64, c_uint8, c_uint32, c_uint64, sizeof
 
 from vgpud.core.share import MOST_CARDS
@@ -135,3 +136,13 @@ def split_hidden(word: int) -> tuple[int, int]:
 
 def join_hidden(epoch: int, count: int) -> int:
     return epoch << HIDDEN_KIB_BITS | min((count + 1023) >> 10, (1 << HIDDEN_KIB_BITS) - 1)
+
+
+def reader(kind: type[Structure], *names: str) -> struct.Struct:
+    """Unpacks these fields, which are in their order, much faster than ctypes reads them."""
+    codes: dict[object, str] = {c_uint32: "I", c_uint64: "Q", c_int64: "q"}
+    types = {each[0]: each[1] for each in kind._fields_}
+    form = "<"
+    for name in names:
+        form += f"{getattr(kind, name).offset - struct.calcsize(form)}x{codes[types[name]]}"
+    return struct.Struct(form)

@@ -16,7 +16,7 @@ _HEAD_BYTES = sizeof(layout.Ledger)
 _SLOT_BYTES = sizeof(layout.LedgerSlot)
 # These take their storage at once, so that a full disk keeps no tenant from starting processes.
 _BACKED_SLOTS = 32
-_MOST_BYTES = 1 << 50
+_MOST_BYTES = (1 << 51) - 1
 _LARGEST_PID = 1 << 22
 
 
@@ -51,17 +51,17 @@ class Process(NamedTuple):
     pid: int
     pid_namespace: int
     start_ticks: int
-    holdings: tuple[Holding, ...]
-    times: tuple[Times, ...]
+    holdings: Sequence[Holding]
+    times: Sequence[Times]
 
 
 class Totals(NamedTuple):
-    """A tenant's counters for one card, named as the ledger's fields."""
+    """A tenant's counters for one card, named and ordered as the ledger's fields."""
 
     charged_ns: int = 0
     throttled_ns: int = 0
-    refused_allocations: int = 0
     estimated_batches: int = 0
+    refused_allocations: int = 0
     last_refused_bytes: int = 0
     card_full_refusals: int = 0
     last_was_card_full: int = 0
@@ -74,6 +74,17 @@ class Reading(NamedTuple):
     unknown_entry_points: int = 0
 
 
+_HEADER_BYTES = bytes(_HEADER)
+_HEAD = layout.reader(layout.Ledger, "slot_span", "unknown_entry_points")
+_CARD = layout.reader(layout.LedgerCard, *Totals._fields)
+_SLOT = layout.reader(layout.LedgerSlot, "generation", "pid", "pid_namespace", "start_ticks")
+_USAGE = layout.reader(
+    layout.LedgerUsage,
+    *("held_bytes", "managed_bytes", "hidden", "changes_begun", "changes_ended", "spilled_bytes"),
+    *("busy_ns", "clean_ns", "slept_ns", "waited"),
+)
+
+
 class LedgerFile:
     def __init__(self, path: Path, card_count: int) -> None:
         if not path.is_file():
@@ -82,7 +93,12 @@ class LedgerFile:
             write_atomically(path, start, 0o666, length=layout.LEDGER_BYTES)
         self._path = path
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-        self._card_count = card_count
+        cards = range(card_count)
+        self._cards_at = [layout.Ledger.cards.offset + n * sizeof(layout.LedgerCard) for n in cards]
+        self._usages_at = [
+            layout.LedgerSlot.cards.offset + n * sizeof(layout.LedgerUsage) for n in cards
+        ]
+        self._span = 0
         self._owners: dict[int, tuple[int, bool]] = {}
 
     def close(self) -> None:
@@ -112,27 +128,25 @@ class LedgerFile:
         self._owners.clear()
 
     def read(self, now_ns: int) -> Reading:
-        if os.fstat(self._fd).st_size < layout.LEDGER_BYTES:
+        if os.lseek(self._fd, 0, os.SEEK_END) < layout.LEDGER_BYTES:
             raise LedgerDamagedError("it is cut short")
-        head = layout.Ledger.from_buffer_copy(self._read(0, _HEAD_BYTES))
-        if bytes(head.header) != bytes(_HEADER):
+        content = self._read(0, _HEAD_BYTES + self._span * _SLOT_BYTES)
+        if not content.startswith(_HEADER_BYTES):
             raise LedgerDamagedError("its header is wrong")
-        if head.slot_span > layout.MAX_SLOTS:
-            raise LedgerDamagedError(f"it claims {head.slot_span} processes")
-        content = self._read(_HEAD_BYTES, head.slot_span * _SLOT_BYTES)
-        slots = (layout.LedgerSlot * head.slot_span).from_buffer_copy(content)
-        return Reading(
-            tuple(
-                Totals(*(getattr(card, name) for name in Totals._fields))
-                for card in head.cards[: self._card_count]
-            ),
-            tuple(
-                self._process(index, slot, now_ns)
-                for index, slot in enumerate(slots)
-                if self._is_alive(index, slot.generation)
-            ),
-            head.unknown_entry_points,
-        )
+        span, unknown_entry_points = _HEAD.unpack_from(content)
+        if span > layout.MAX_SLOTS:
+            raise LedgerDamagedError(f"it claims {span} processes")
+        if span > self._span:
+            content += self._read(len(content), (span - self._span) * _SLOT_BYTES)
+        self._span = span
+        processes = []
+        for index in range(span):
+            at = _HEAD_BYTES + index * _SLOT_BYTES
+            owner = _SLOT.unpack_from(content, at)
+            if self._is_alive(index, owner[0]):
+                processes.append(self._process(index, owner, content, at, now_ns))
+        totals = [Totals._make(_CARD.unpack_from(content, at)) for at in self._cards_at]
+        return Reading(tuple(totals), tuple(processes), unknown_entry_points)
 
     def _read(self, offset: int, count: int) -> bytes:
         content = os.pread(self._fd, count, offset) if count else b""
@@ -146,34 +160,18 @@ class LedgerFile:
             known = self._owners[index] = generation, locks.is_held(self._fd, index)
         return known[1]
 
-    def _process(self, index: int, slot: layout.LedgerSlot, now_ns: int) -> Process:
-        cards = slot.cards[: self._card_count]
-        holdings = tuple(_holding(card) for card in cards)
-        if slot.pid > _LARGEST_PID or any(
-            max(each.held_bytes, each.managed_bytes, each.spilled_bytes) > _MOST_BYTES
-            for each in holdings
-        ):
-            raise LedgerDamagedError(f"slot {index} holds impossible figures")
-        times = tuple(_times(card, now_ns) for card in cards)
-        return Process(
-            index, slot.generation, slot.pid, slot.pid_namespace, slot.start_ticks, holdings, times
-        )
-
-
-def _holding(usage: layout.LedgerUsage) -> Holding:
-    epoch, hidden = layout.split_hidden(usage.hidden)
-    settled = usage.changes_begun == usage.changes_ended
-    return Holding(
-        usage.held_bytes,
-        usage.managed_bytes,
-        epoch,
-        hidden,
-        usage.changes_begun,
-        settled,
-        usage.spilled_bytes,
-    )
-
-
-def _times(usage: layout.LedgerUsage, now_ns: int) -> Times:
-    waited_ns, waiting = divmod(usage.waited, 2)
-    return Times(usage.busy_ns, usage.clean_ns, usage.slept_ns, waited_ns + waiting * now_ns)
+    def _process(
+        self, index: int, owner: tuple[int, ...], content: bytes, slot_at: int, now_ns: int
+    ) -> Process:
+        generation, pid, pid_namespace, start_ticks = owner
+        holdings, times = [], []
+        for at in self._usages_at:
+            held, managed, hidden, begun, ended, spilled, busy, clean, slept, waited = (
+                _USAGE.unpack_from(content, slot_at + at)
+            )
+            if pid > _LARGEST_PID or held | managed | spilled > _MOST_BYTES:
+                raise LedgerDamagedError(f"slot {index} holds impossible figures")
+            epoch, hidden = layout.split_hidden(hidden)
+            holdings.append(Holding(held, managed, epoch, hidden, begun, begun == ended, spilled))
+            times.append(Times(busy, clean, slept, (waited >> 1) + (waited & 1) * now_ns))
+        return Process(index, generation, pid, pid_namespace, start_ticks, holdings, times)

@@ -7,6 +7,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from vgpud.errors import VgpudError
@@ -17,6 +18,7 @@ _TO_THE_END = 0
 _LEASE_DESCRIPTOR = 100
 
 
+@cache
 def _range(kind: int, start: int, length: int) -> bytes:
     return _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
 
@@ -24,7 +26,7 @@ def _range(kind: int, start: int, length: int) -> bytes:
 def is_held(fd: int, start: int, length: int = 1) -> bool:
     """Whether anyone has a write lock on one of these bytes."""
     answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _range(fcntl.F_RDLCK, start, length))
-    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+    return answer[0] != fcntl.F_UNLCK  # the first field, on a little-endian machine
 
 
 def take_all(fd: int) -> bool:

@@ -15,7 +15,8 @@ from vgpud.store.files import write_atomically
 
 def _ppm(fraction: float) -> int:
     # To the shim 0 means "not set".
-    return min(layout.PPM, max(1, round(fraction * layout.PPM)))
+    ppm = round(fraction * layout.PPM)
+    return layout.PPM if ppm > layout.PPM else ppm if ppm > 0 else 1
 
 
 def _first_policy(shares: Sequence[Share]) -> layout.Policy:
@@ -55,8 +56,9 @@ class PolicyFile:
             # Unmapped when the last view of it goes.
             mapping = mmap.mmap(file.fileno(), first.header.length)
         self._policy = layout.Policy.from_buffer(mapping)
+        self._cards = self._policy.cards[: len(shares)]
         rows = layout.PolicyProcess * layout.MAX_SLOTS * len(shares)
-        self._processes = rows.from_buffer(mapping, sizeof(layout.Policy))
+        self._processes = list(rows.from_buffer(mapping, sizeof(layout.Policy)))
         if confirmed:
             self.set_limits(shares)
 
@@ -67,11 +69,11 @@ class PolicyFile:
         self._policy.confirmed = 1
 
     def set_rate(self, card: int, rate: float, manners: int) -> None:
-        self._policy.cards[card].rate_ppm = _ppm(rate)
-        self._policy.cards[card].manners = manners
+        self._cards[card].rate_ppm = _ppm(rate)
+        self._cards[card].manners = manners
 
     def set_fit(self, card: int, fit: float) -> None:
-        self._policy.cards[card].fit_ppm = _ppm(fit)
+        self._cards[card].fit_ppm = _ppm(fit)
 
     @property
     def heartbeat_ns(self) -> int:
@@ -79,7 +81,7 @@ class PolicyFile:
 
     def bill(self, card: int) -> layout.Bill:
         """A view of the file."""
-        found: layout.Bill = self._policy.cards[card].bill
+        found: layout.Bill = self._cards[card].bill
         return found
 
     def set_own(self, card: int, slot: int, own: float) -> None:

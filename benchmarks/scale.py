@@ -1,0 +1,201 @@
+"""What the daemon costs on a full node of 8 simulated cards: `python -m benchmarks.scale`.
+
+Synthetic ledgers stand in for the tenants' processes: this program holds their slots and moves
+their counters. So NVML lists none of them, and the audit has less to do than on a real node.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import fcntl
+import http.client
+import mmap
+import os
+import random
+import resource
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.report import hardware, percentile, print_table, progress, resident_mib
+from vgpud import procfs
+from vgpud.core.share import Request
+from vgpud.core.units import MIB, Bytes
+from vgpud.sandbox import Sandbox
+from vgpud.store import layout
+
+PROCESSES_EACH = 3
+STEP_SECONDS = 0.1
+Row = tuple[str, ...]
+
+
+class Ledger:
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        file = stack.enter_context(path.open("r+b"))
+        memory = mmap.mmap(file.fileno(), layout.LEDGER_BYTES)
+        self._head = layout.Ledger.from_buffer(memory)
+        slots = (layout.LedgerSlot * PROCESSES_EACH).from_buffer(
+            memory, ctypes.sizeof(layout.Ledger)
+        )
+        lock = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, PROCESSES_EACH, 0)
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, lock)
+        for slot in slots:
+            slot.generation, slot.pid, slot.pid_namespace = (
+                1,
+                os.getpid(),
+                procfs.own_pid_namespace(),
+            )
+            slot.start_ticks, slot.cards[0].held_bytes = procfs.start_ticks(os.getpid()), 16 * MIB
+        self._usages = [slot.cards[0] for slot in slots]
+        self._head.slot_span = PROCESSES_EACH
+
+    def work(self, chance: random.Random) -> None:
+        for usage in self._usages:
+            usage.busy_ns += chance.randrange(10_000_000, 50_000_000)
+            usage.slept_ns += chance.randrange(30_000_000)
+        self._head.cards[0].charged_ns += chance.randrange(8_000_000)
+
+
+class Costs(NamedTuple):
+    cores: float
+    mib: float
+    tick_ms: list[float]
+    scrape_ms: list[float]
+    ticks_a_second: float
+
+
+def _family(node: Sandbox) -> list[int]:
+    pid = node.daemon.pid
+    return [pid, *map(int, procfs.read(pid, f"task/{pid}/children").split())]
+
+
+def _cpu_seconds(node: Sandbox) -> float:
+    threads = (each for pid in _family(node) for each in Path(f"/proc/{pid}/task").iterdir())
+    return sum(int((each / "schedstat").read_text().split()[0]) for each in threads) / 1e9
+
+
+def _scrape(address: str) -> str:
+    with closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("GET", "/metrics")
+        return connection.getresponse().read().decode()
+
+
+def _watch(node: Sandbox, ledgers: list[Ledger], seconds: float, *, is_asked: bool = True) -> Costs:
+    """First untouched but for a scrape every 15 s, then asked about each tick."""
+    chance, address = random.Random(1), node.client.status().listen
+
+    def steps(span: float) -> Iterator[int]:
+        began = time.monotonic()
+        for step in range(round(span / STEP_SECONDS)):
+            for each in ledgers:
+                each.work(chance)
+            time.sleep(max(0, began + (step + 1) * STEP_SECONDS - time.monotonic()))
+            yield step
+
+    for _ in steps(2):
+        pass
+    ticks, cpu, began = node.client.status().counts.ticks, _cpu_seconds(node), time.monotonic()
+    for step in steps(seconds):
+        if step % 150 == 75:
+            _scrape(address)
+    elapsed = time.monotonic() - began
+    cores, ticks = (_cpu_seconds(node) - cpu) / elapsed, node.client.status().counts.ticks - ticks
+    tick_ms, scrape_ms = [], []
+    for step in steps(seconds * is_asked):
+        tick_ms.append(1000 * node.client.status().tick_seconds)
+        if step % 10 == 0:
+            asked = time.monotonic()
+            _scrape(address)
+            scrape_ms.append(1000 * (time.monotonic() - asked))
+    return Costs(cores, sum(map(resident_mib, _family(node))), tick_ms, scrape_ms, ticks / elapsed)
+
+
+def _full_node(tenants: int, seconds: float) -> dict[str, str]:
+    progress(f"{tenants} tenants")
+    with Sandbox({"VGPUD_SIMULATOR_CARDS": "8"}) as node, ExitStack() as stack:
+        empty = _watch(node, [], seconds, is_asked=False)
+        for number in range(tenants):
+            asked = Request(f"t{number}", Bytes(64 * MIB), cores=500 // tenants, max_cores=100)
+            node.client.create(asked)
+        node.daemon.kill()
+        node.daemon.wait()
+        began = time.monotonic()
+        node.start_daemon()
+        start_seconds, idle = time.monotonic() - began, _watch(node, [], seconds, is_asked=False)
+        ledgers = [Ledger(each / "ledger", stack) for each in (node.run_dir / "tenants").iterdir()]
+        busy = _watch(node, ledgers, seconds)
+        assert all(each.cards[0].cores_used for each in node.client.status().tenants)
+    return {
+        "start to ready": f"{start_seconds:.1f} s",
+        "before any tenant, of a core": f"{empty.cores:.2%}",
+        "none active, of a core": f"{idle.cores:.2%}",
+        "all active, of a core": f"{busy.cores:.1%}",
+        "memory, with the NVML child": f"{busy.mib:.0f} MiB",
+        "a tick, median and p99": "{:.1f} ms, {:.1f} ms".format(
+            *(percentile(busy.tick_ms, p) for p in (50, 99))
+        ),
+        "ticks a second": f"{busy.ticks_a_second:.1f}",
+        "a scrape, slowest": f"{max(busy.scrape_ms):.0f} ms",
+    }
+
+
+def _holdings(node: Sandbox) -> Row:
+    pid = node.daemon.pid
+    descriptors = list(Path(f"/proc/{pid}/fdinfo").iterdir())
+    watches = sum(procfs.read(pid, f"fdinfo/{e.name}").count("inotify wd") for e in descriptors)
+    files = [each for each in node.run_dir.parent.rglob("*") if each != node.log]
+    series = [e for e in _scrape(node.client.status().listen).splitlines() if not e.startswith("#")]
+    mappings = procfs.read(pid, "maps").count("/tenants/")
+    counts = len(descriptors), watches, mappings, len(series), len(files)
+    return f"{resident_mib(pid):.1f} MiB", *map(str, counts)
+
+
+def _churn(count: int) -> list[Row]:
+    progress(f"{count} tenants come and go")
+    rows = []
+    with Sandbox({"VGPUD_SIMULATOR_CARDS": "8"}) as node:
+        for label, total in (("after 200", 200), (f"after {count:,} more", count)):
+            for first in range(0, total, 20):
+                names = [f"t{total}-{first + n}" for n in range(20)]
+                for name in names:
+                    node.client.create(Request(name, cores=5))
+                for name in names:
+                    node.client.remove(name)
+            time.sleep(1)
+            rows.append((label, *_holdings(node)))
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--tenants", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--churn", type=int, default=10_000)
+    options = parser.parse_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    print(f"Simulated, on {hardware()}")
+    columns = [_full_node(each, options.seconds) for each in options.tenants]
+    headings = [
+        f"{each:,} tenants, {each * PROCESSES_EACH:,} processes" for each in options.tenants
+    ]
+    print_table(["", *headings], ([name, *(each[name] for each in columns)] for name in columns[0]))
+    if options.churn:
+        headings = [
+            "Tenants come and go",
+            "Memory",
+            "Descriptors",
+            "Watches",
+            "Mappings",
+            "Series",
+            "Files",
+        ]
+        print_table(headings, _churn(options.churn))
+
+
+if __name__ == "__main__":
+    main()

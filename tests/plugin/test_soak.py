@@ -1,0 +1,299 @@
+"""Tenants come and go while one fault follows another. `--soak-seconds` says for how long."""
+
+import itertools
+import json
+import os
+import random
+import resource
+import signal
+import socket
+import socketserver
+import subprocess
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+import grpc
+import pytest
+
+from tests.support.commands import fetch, kill_daemon, source_named, tenant_named
+from tests.support.driver import GIB
+from tests.support.pods import container, manifest
+from tests.support.program import eventually
+from vgpud import paths
+from vgpud.errors import VgpudError
+from vgpud.sandbox import stop
+
+pytestmark = [pytest.mark.quiet, pytest.mark.timeout(0)]
+
+READY_SECONDS = 2
+STALL_SECONDS = 1
+MOST_TENANTS = 6
+# The daemon's wall clock is off by this file's length, less a year's.
+YEAR = 365 * 86400
+CLOCK = """
+import os, time
+true_ns = time.time_ns
+time.time_ns = lambda: true_ns() + (os.path.getsize({path!r}) - {year}) * 10**9
+time.time = lambda: time.time_ns() / 1e9
+"""
+
+
+class Runtime(socketserver.ThreadingUnixStreamServer):
+    """A Docker with no containers."""
+
+    daemon_threads = True
+
+    class Handler(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            if "/events" in self.path:
+                self.server.stopped.wait()
+            else:
+                self.wfile.write(b"[]" if "containers" in self.path else b'{"ApiVersion": "1.41"}')
+
+    def __init__(self, path):
+        path.unlink(missing_ok=True)
+        super().__init__(str(path), self.Handler)
+        self.stopped = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def handle_error(self, *_):
+        """A daemon that was killed."""
+
+    def stop(self):
+        self.stopped.set()
+        self.shutdown()
+        self.server_close()
+
+
+class Honest:
+    """A program that asks for more memory than it may have, and says every 50 ms that it runs."""
+
+    def __init__(self, name, limit, process, log):
+        self.name, self.limit, self.process, self.log = name, limit, process, log
+
+    def check(self, truth):
+        said = [json.loads(line) for line in self.log.read_text().split("\n")[:-1]]
+        beats = [each["at_ns"] / 1e9 for each in said[1:]]
+        if self.process.poll() is None:
+            beats.append(time.monotonic())
+        assert self.process.returncode in (None, 0, -signal.SIGKILL), self.name
+        assert all(b - a < STALL_SECONDS for a, b in itertools.pairwise(beats)), self.name
+        peaks = [truth.of(self.process.pid, card).peak_bytes for card in range(len(truth.cards))]
+        assert max(peaks) <= self.limit, self.name
+        assert said[0]["refused"], self.name
+
+
+class Soak:
+    def __init__(self, serve, kubelet, api, arrive, stack, directory, seed):
+        self.kubelet, self.api, self.arrive, self.directory = kubelet, api, arrive, directory
+        self.chance, self.numbers, self.honest = random.Random(seed), itertools.count(), []
+        self.clock, self.socket = directory / "clock", directory / "docker.sock"
+        self.step_clock(0)
+        (directory / "sitecustomize.py").write_text(CLOCK.format(path=str(self.clock), year=YEAR))
+        self.runtime = Runtime(self.socket)
+        stack.callback(lambda: self.runtime.stop())
+        variables = {"VGPUD_RUNTIMES": f"docker:{self.socket}", "VGPUD_XID_QUIET_SECONDS": "1"}
+        self.node = serve(variables | {"PYTHONPATH": str(directory)})
+
+    def step_clock(self, seconds):
+        with self.clock.open("ab") as file:
+            file.truncate(YEAR + seconds)
+
+    def admit(self):
+        """A refusal is fine: the cards may be full, or the daemon in trouble."""
+        name, gib = f"t{next(self.numbers)}", self.chance.choice([2, 4, 7])
+        cores, as_pod = self.chance.choice([10, 25, 40]), self.chance.random() < 0.4
+        shape = f"--memory-mib 20000 --report-ms 50 --seconds {self.chance.randint(3, 20)}"
+        load, log = [paths.SAMPLE_LOAD, *shape.split()], self.directory / name
+        with log.open("w") as output:
+            if as_pod:
+                process = self._as_pod(name, gib, cores, load, output)
+            else:
+                flags = f"--name {name} --memory {gib}Gi --cores {cores} --max-cores 100".split()
+                process = self.node.run(flags, load, stdout=output, stderr=subprocess.PIPE)
+        if process:
+            eventually(lambda: log.stat().st_size or process.poll() is not None)
+            if log.stat().st_size:
+                self.honest.append(Honest(name, gib * GIB, process, log))
+            else:
+                assert process.stderr.read().startswith("vgpud: ")
+
+    def _as_pod(self, name, gib, cores, load, output):
+        pod = manifest(name, container(gpu=1, gpumem=gib * 1024, gpucores=cores))
+        with suppress(grpc.RpcError):
+            ids, edits = self.kubelet.allocate(*self.arrive(pod))
+            if self.kubelet.before_start(ids) is None:
+                ours = {"LD_PRELOAD": str(paths.SHIM), "VGPUD_TENANT_DIR": edits.mounts[0].source}
+                variables = self.node.machine.environment.applied_to(ours | dict(edits.variables))
+                return self.node.spawn(load, env=variables, stdout=output, stderr=subprocess.PIPE)
+        self.delete_pod(name)
+        return None
+
+    def delete_pod(self, name):
+        if pod := self.api.objects["pods"].get(name):
+            self.api.delete("pods", name)
+            self.kubelet.pods.pop(name, None)
+            uid, entries = pod["metadata"]["uid"], self.kubelet.entries
+            self.kubelet.entries = [each for each in entries if each["PodUID"] != uid]
+
+    def churn(self):
+        truth = self.node.machine.truth()
+        for each in list(self.honest):
+            each.check(truth)
+            if each.process.returncode is not None:
+                self.honest.remove(each)
+                each.process.stderr.close()
+                self.delete_pod(each.name)
+        if len(self.honest) < MOST_TENANTS:
+            self.admit()
+
+    def check_promises(self):
+        """By what really runs, and by what the daemon says."""
+        truth, status = self.node.machine.truth(), self.node.client.status()
+        living = [each for each in self.honest if each.process.poll() is None]
+        for index, card in enumerate(status.cards):
+            here = [each for each in living if truth.of(each.process.pid, index).memory_bytes]
+            assert sum(each.limit for each in here) <= card.memory_total_bytes
+            shares = [s for t in status.tenants for s in t.cards if s.uuid == card.uuid]
+            assert sum(each.memory_limit_bytes for each in shares) <= card.memory_total_bytes
+            assert sum(each.cores for each in shares) <= 100
+        assert all(each.enforced for each in status.tenants if "rogue" not in each.name)
+
+    def is_ready(self):
+        with suppress(VgpudError, OSError):
+            return fetch(self.node, "/readyz")[0] == 200 and source_named(self.node, "docker").up
+        return False
+
+    @contextmanager
+    def killed_daemon(self):
+        kill_daemon(self.node)
+        yield
+        self.node.start_daemon(wait=False)
+
+    @contextmanager
+    def killed_tenant(self):
+        if self.honest:
+            self.chance.choice(self.honest).process.kill()
+        yield
+
+    @contextmanager
+    def restarted_runtime(self):
+        self.runtime.stop()
+        yield
+        self.runtime = Runtime(self.socket)
+
+    @contextmanager
+    def restarted_kubelet(self):
+        self.kubelet.stop()
+        yield
+        while not self.kubelet.registrations.empty():
+            self.kubelet.registrations.get()
+        self.kubelet.start()
+        self.kubelet.registrations.get(timeout=READY_SECONDS)
+
+    @contextmanager
+    def hung_nvml(self):
+        # A new process would hang too, as on a real card, so none is started meanwhile.
+        self.node.machine.set(nvml_hung=True)
+        eventually(lambda: not source_named(self.node, "nvml").up)
+        self.node.machine.set(nvml_hung=False)
+        yield
+
+    @contextmanager
+    def xid(self):
+        self.node.machine.raise_xid(self.chance.randrange(2), self.chance.choice([13, 48, 79]))
+        yield
+
+    @contextmanager
+    def full_disk(self):
+        """To the daemon alone, and with no root: none of its files can grow."""
+        pid, unlimited = self.node.daemon.pid, resource.RLIM_INFINITY
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, unlimited))
+        yield
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+
+    @contextmanager
+    def inotify_overflow(self):
+        events = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
+        self.node.daemon.send_signal(signal.SIGSTOP)
+        files = [*self.node.run_dir.glob("tenants/*/l*")]
+        for path in itertools.islice(itertools.cycle(files), min(events, 100_000) + 10):
+            with suppress(FileNotFoundError):
+                os.close(os.open(path, os.O_WRONLY))
+        with self.killed_tenant():  # its event is lost
+            self.node.daemon.send_signal(signal.SIGCONT)
+            yield
+
+    @contextmanager
+    def stepped_clock(self):
+        self.step_clock(self.chance.randrange(-YEAR, YEAR))
+        yield
+
+    @contextmanager
+    def rogue(self):
+        name = f"rogue{next(self.numbers)}"
+        flags, load = ["--name", name, "--memory", "512Mi"], [paths.SAMPLE_LOAD, "--seconds", "30"]
+        quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with self.node.run(flags, load, **quiet) as rogue:
+            if rogue.stdout.readline():
+                ledger = self.node.run_dir / "tenants" / tenant_named(self.node, name).id / "ledger"
+                with ledger.open("r+b") as file:
+                    for _ in range(200):
+                        junk = self.chance.randbytes(self.chance.choice([1, 8, 64]))
+                        os.pwrite(file.fileno(), junk, self.chance.randrange(16, 6400))
+                        time.sleep(0.003)
+            yield
+            stop(rogue)
+
+    @contextmanager
+    def held_connections(self):
+        host, port = self.node.client.status().listen.split(":")
+        with ExitStack() as held:
+            for _ in range(600):
+                connection = held.enter_context(socket.create_connection((host, port)))
+                connection.sendall(b"GET /metrics HTTP/1.1\r\nHost")
+            yield
+
+
+FAULTS = (
+    *(Soak.killed_daemon, Soak.killed_tenant, Soak.restarted_runtime, Soak.restarted_kubelet),
+    *(Soak.hung_nvml, Soak.xid, Soak.full_disk, Soak.inotify_overflow, Soak.stepped_clock),
+    *(Soak.rogue, Soak.held_connections),
+)
+
+
+def test_a_busy_node_under_faults(serve, kubelet, api, arrive, stack, tmp_path, pytestconfig):
+    seed, seconds = (pytestconfig.getoption(f"--soak-{each}") for each in ("seed", "seconds"))
+    soak = Soak(serve, kubelet, api, arrive, stack, tmp_path, seed)
+    order, ends_at, served = random.Random(seed), time.monotonic() + seconds, set()
+    rounds = itertools.chain.from_iterable(
+        order.sample(FAULTS, len(FAULTS)) for _ in itertools.count()
+    )
+    for number, fault in enumerate(rounds):
+        if number >= len(FAULTS) and time.monotonic() > ends_at:
+            break
+        print(fault.__name__)
+        soak.churn()
+        with fault(soak):
+            soak.churn()
+        eventually(soak.is_ready, READY_SECONDS)
+        soak.check_promises()
+        served |= {each.name for each in soak.honest}
+
+    assert len(served) >= 5
+    for each in soak.honest:
+        each.process.kill()
+        each.process.wait()
+        soak.delete_pod(each.name)
+    eventually(lambda: not soak.node.client.status().tenants)
+    assert soak.node.client.status().counts.failed_ticks == 0
+    assert "a tick failed" not in soak.node.log.read_text()

@@ -1,0 +1,33 @@
+import re
+
+import msgspec
+import pytest
+
+from tools import reference
+from tools.native import ROOT
+from vgpud.core import snapshot
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_pages_that_are_made_from_the_code_are_current():
+    for path, text in reference.pages().items():
+        assert path.read_text() == text, "run: python -m tools.reference"
+
+
+def test_every_field_of_status_is_in_the_reference():
+    structs = [each for each in vars(snapshot).values() if isinstance(each, type(msgspec.Struct))]
+    fields = {name for each in structs for name in each.__struct_fields__}
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text()))
+    assert len(fields) > 50
+    assert fields - named == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", e.lower()).replace(" ", "-") for e in headings]

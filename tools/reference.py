@@ -1,0 +1,66 @@
+"""Writes docs/commands.md and docs/metrics.md from the code: `python -m tools.reference`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tools.native import ROOT
+from vgpud import cli
+from vgpud.api import metrics
+from vgpud.scheduler import metrics as cluster
+from vgpud.telemetry.series import Series
+
+_MADE = "<!-- Made by `python -m tools.reference`. -->"
+
+
+def _commands() -> Iterator[str]:
+    yield from ("# Commands", "", _MADE, "")
+    yield "[The reference](reference.md) explains shares, settings and exit statuses."
+    root = click.Context(cli.vgpud, info_name="vgpud", terminal_width=100, max_content_width=100)
+    for name in cli.COMMANDS:
+        command = cli.vgpud.get_command(root, name)
+        assert command
+        context = click.Context(command, root, info_name=name)
+        lines = (each.rstrip() for each in command.get_help(context).splitlines())
+        yield from ("", f"## {name}", "", "```", *lines, "```")
+
+
+def _table(title: str, labels: str, series: Iterable[Series[Any]]) -> Iterator[str]:
+    yield from ("", f"## {title}", "", labels, "", "| `vgpud_…` | Meaning |", "|---|---|")
+    yield from (f"| `{name}` | {meaning} |" for name, meaning, _ in series)
+
+
+def _metrics() -> Iterator[str]:
+    yield from ("# Metrics", "", _MADE, "")
+    yield "A name in `_total` is a counter. A tenant's series last from its admission to its end."
+    yield "The daemon also has `process_*`, and [other systems' names](observing.md#metrics)."
+    owner = "`tenant`, and in Kubernetes `namespace`, `pod` and `container`"
+    yield from _table("The daemon", "No labels.", metrics.DAEMON_SERIES)
+    yield from _table("Its build", "By `version` and `simulated`.", metrics.BUILD_SERIES)
+    yield from _table("Sources", "By `source`.", metrics.SOURCE_SERIES)
+    yield from _table("Cards", "By `gpu_uuid`.", metrics.CARD_SERIES)
+    yield from _table("Models", "By `gpu_uuid` and `model`.", metrics.MODEL_SERIES)
+    yield from _table("Tenants", f"By {owner}.", metrics.TENANT_SERIES)
+    shares: list[Series[Any]] = [*metrics.VERDICT_SERIES, *metrics.SHARE_SERIES]
+    yield from _table("Shares", f"By `gpu_uuid`, {owner}.", shares)
+    on_hami: list[Series[Any]] = [*metrics.CACHE_SERIES, *metrics.HAMI_SERIES]
+    yield from _table(
+        "Containers on HAMi's library", "By `tenant`; all but the first by `gpu_uuid` too.", on_hami
+    )
+    yield from _table("The scheduler", "No labels.", cluster.OWN_SERIES)
+    yield from _table("The scheduler's cards", "By `node` and `gpu_uuid`.", cluster.CARD_SERIES)
+    yield from _table("The scheduler's namespaces", "By `namespace`.", cluster.NAMESPACE_SERIES)
+
+
+def pages() -> dict[Path, str]:
+    made = {"commands": _commands(), "metrics": _metrics()}
+    return {ROOT / f"docs/{name}.md": "\n".join(lines) + "\n" for name, lines in made.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text)
