@@ -62,8 +62,9 @@ struct policy {
     uint32_t card_count;
     _Atomic uint32_t metered; // 0 while the tenant has its cards to itself
     uint32_t padding;
-    _Atomic int64_t heartbeat_ns; // CLOCK_MONOTONIC
-    uint8_t spare[88];
+    _Atomic int64_t heartbeat_ns;       // CLOCK_MONOTONIC
+    _Atomic int64_t shun_nvml_until_ns; // it does not answer the daemon, so it may hang us too
+    uint8_t spare[80];
     struct policy_card cards[MAX_CARDS];
     struct policy_process processes[][MAX_SLOTS];
 };

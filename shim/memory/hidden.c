@@ -41,6 +41,7 @@ uint64_t hidden_context_estimate(int card) {
 static uint64_t ask_nvml(CUdevice device) {
     CUuuid uuid;
     nvmlDevice handle;
+    if (now_ns() < PEEK(tenant.policy->shun_nvml_until_ns)) return 0;
     if (!uuid_of_device(device, &uuid) || !nvml_open(&uuid, &handle)) return 0;
     uint64_t used = 0;
     unsigned count = MOST_LISTED;

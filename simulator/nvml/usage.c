@@ -81,6 +81,16 @@ static unsigned summarize(const struct card *card, uint64_t since_us, nvmlProces
     return count;
 }
 
+// Real drivers leave what they like in entries that they do not count, and after a failure.
+static void spoil(nvmlProcessSample *samples, unsigned count) {
+    for (int i = 0; samples && i < (int)MIN(count, SAMPLE_CAPACITY); i++) {
+        int process = i / 2;
+        bool names_one = i % 2 && engine.machine->processes[process].alive;
+        samples[i] = (nvmlProcessSample){.pid = names_one ? shown_pid(process, false) : 1900000000,
+                                         .sm = 77};
+    }
+}
+
 nvmlReturn nvmlDeviceGetProcessUtilization(nvmlDevice device, nvmlProcessSample *samples,
                                            unsigned *count, uint64_t since_us) {
     ENTER_CARD(card, device);
@@ -89,6 +99,7 @@ nvmlReturn nvmlDeviceGetProcessUtilization(nvmlDevice device, nvmlProcessSample 
           NVML_ERROR_NOT_SUPPORTED);
     nvmlProcessSample found[SAMPLE_RING];
     unsigned found_count = summarize(&look()->cards[card], since_us, found);
+    spoil(samples, *count);
     engine_unlock(&engine);
     if (!samples || *count < found_count) {
         *count = SAMPLE_CAPACITY;
@@ -105,6 +116,7 @@ nvmlReturn nvmlDeviceGetProcessesUtilizationInfo(nvmlDevice device, nvmlProcessU
     CHECK(list->version == NVML_STRUCT_VERSION(nvmlProcessUsageList, 1),
           NVML_ERROR_ARGUMENT_VERSION_MISMATCH);
     nvmlProcessSample found[SAMPLE_RING];
+    list->count = MIN(list->count, SAMPLE_RING);
     nvmlReturn status = nvmlDeviceGetProcessUtilization(device, list->entries ? found : NULL,
                                                         &list->count, list->since_us);
     for (unsigned i = 0; status == NVML_SUCCESS && i < list->count; i++)

@@ -108,6 +108,7 @@ def test_a_strangers_memory_is_listed_and_promised_to_nobody(node, stranger):
     eventually(lambda: node.client.status().cards[0].memory_foreign_bytes == 10 * GIB + CONTEXT)
     [listed] = node.client.status().cards[0].foreign_processes
     assert (listed.pid, listed.memory_bytes) == (program.pid, 10 * GIB + CONTEXT)
+    assert listed.cores_used == 0
     assert f"Process {program.pid} (" in vgpud("status", env=node.environment).stdout
     assert metrics(node)["vgpud_gpu_foreign_processes"] == 1
     asking = ("run", "--memory", "8Gi", "true")

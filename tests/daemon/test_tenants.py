@@ -1,6 +1,7 @@
 """The real daemon, with real programs under `vgpud run`."""
 
 import os
+import re
 import signal
 import socket
 
@@ -11,6 +12,7 @@ from tests.support.driver import CONTEXT, GIB, MIB, MS, OK, OUT_OF_MEMORY
 from tests.support.loads import load
 from tests.support.program import eventually
 from vgpud import paths
+from vgpud.sandbox import Sandbox
 from vgpud.store import layout
 
 pytestmark = pytest.mark.quiet
@@ -131,15 +133,29 @@ def test_a_damaged_ledger_costs_only_its_own_tenant(node, run):
 
 
 def test_a_hung_nvml_is_shown_and_outlived(node, run):
+    earlier = run("--name", "earlier", "--cores", "10", "--memory", "2Gi")
+    eventually(lambda: tenant_named(node, "earlier"))
     assert fetch(node, "/readyz") == (200, "ok\n")
     node.machine.set(nvml_hung=True)
     eventually(lambda: fetch(node, "/readyz")[0] == 503)
     assert fetch(node, "/healthz")[0] == 200
     assert metrics(node, source="nvml") == {"vgpud_source_up": 0}
-    assert run("--cores", "10").call("cuInit", 0) == OK
-    node.machine.set(nvml_hung=False)
+    assert run("--cores", "10", "--memory", "2Gi").opened().fill() == 2 * GIB - CONTEXT
+    assert earlier.opened().fill() == 2 * GIB - CONTEXT
+    node.machine.set(nvml_hung=False, context_bytes=CONTEXT // 2)
     eventually(lambda: fetch(node, "/readyz")[0] == 200)
+    assert run("--cores", "10", "--memory", "2Gi").opened().fill() == 2 * GIB - CONTEXT // 2
     assert node.log.read_text().count("NVML gave no answer") == 1
+
+
+def test_the_debug_log_has_what_a_tenant_is_steered_by(stack):
+    node = stack.enter_context(Sandbox({"VGPUD_LOG_LEVEL": "debug"}))
+    pid = load(node, "--name t --cores 30", "--kernel-us 1000 --memory-mib 512").pid
+    line = (
+        r"t on GPU-\S+: its bucket fills at 30.0% and is spent at [23]\d.\d%; in the last \d+ ms, "
+        rf"pid {pid} \({pid} to itself\) holds 768 MiB, worked [1-9]\d*%, rested [1-9]\d*%"
+    )
+    eventually(lambda: re.search(line, node.log.read_text()))
 
 
 def test_a_lost_card_is_unhealthy_until_it_is_back(node):

@@ -12,9 +12,8 @@ import grpc
 import pytest
 
 from tests.support.commands import source_named
-from tests.support.pods import stored
+from tests.support.pods import environment_of, stored
 from tests.support.program import Program, eventually
-from vgpud import paths
 from vgpud.protocols import kubelet_pb2 as pb
 from vgpud.sandbox import Sandbox
 
@@ -160,9 +159,6 @@ def enter(stack):
     """Starts a program with what a container would get."""
 
     def start(node, edits):
-        [directory] = (each.source for each in edits.mounts if each.target == "/run/vgpud-tenant")
-        ours = {"LD_PRELOAD": str(paths.SHIM), "VGPUD_TENANT_DIR": directory, **edits.variables}
-        environment = node.machine.environment.applied_to(node.environment) | ours
-        return stack.enter_context(closing(Program(environment)))
+        return stack.enter_context(closing(Program(environment_of(node, edits))))
 
     return start

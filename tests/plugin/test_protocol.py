@@ -1,5 +1,6 @@
 import json
 import socket
+import subprocess
 
 import pytest
 
@@ -14,8 +15,9 @@ from tests.support.commands import (
     vgpud,
 )
 from tests.support.driver import CONTEXT, GIB, MIB, OK
-from tests.support.pods import container, manifest
+from tests.support.pods import container, environment_of, manifest
 from tests.support.program import eventually
+from vgpud import paths
 from vgpud.config import Config
 from vgpud.core.containers import Kit
 from vgpud.core.share import Card
@@ -69,6 +71,31 @@ def test_the_younger_pod_may_be_admitted_first_and_a_watch_may_lag(serve, kubele
         assert (edits.variables["NVIDIA_VISIBLE_DEVICES"], ids[0][:40]) == (uuid, uuid)
         assert kubelet.before_start(ids) is None
     assert (limit_of(node, "ns/older/app"), limit_of(node, "ns/younger/app")) == (1024, 4096)
+
+
+@pytest.mark.quiet
+def test_pods_on_one_card_each_have_their_own_figures(serve, kubelet, arrive, enter):
+    node, asked = serve(), {"a": 10, "b": 20, "c": 40}
+    for name, cores in asked.items():
+        annotations = {"nvidia.com/use-gpuuuid": A, "vgpud.io/max-cores": str(cores)}
+        app = container(gpu=1, gpumem=1024, gpucores=cores)
+        ids, edits = kubelet.allocate(*arrive(manifest(name, app, annotations=annotations)))
+        assert kubelet.before_start(ids) is None
+        command = [paths.SAMPLE_LOAD, "--kernel-us", "1000", "--seconds", "60"]
+        node.spawn(command, env=environment_of(node, edits), stdout=subprocess.DEVNULL)
+
+    def billed():
+        labels = {"namespace": "ns", "container": "app", "gpu_uuid": A}
+        return {
+            name: metrics(node, pod=name, **labels)["vgpud_tenant_gpu_seconds_total"]
+            for name in asked
+        }
+
+    eventually(lambda: min(billed().values()) > 0.3)
+    first = billed()
+    eventually(lambda: billed()["c"] > first["c"] + 1.6)
+    grown = {name: seconds - first[name] for name, seconds in billed().items()}
+    assert grown == pytest.approx({"a": 0.4, "b": 0.8, "c": 1.6}, abs=0.2)
 
 
 def test_a_wrong_match_never_gives_wrong_limits(serve, kubelet, arrive):

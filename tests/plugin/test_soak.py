@@ -20,7 +20,7 @@ import pytest
 
 from tests.support.commands import fetch, kill_daemon, source_named, tenant_named
 from tests.support.driver import GIB
-from tests.support.pods import container, manifest
+from tests.support.pods import container, environment_of, manifest
 from tests.support.program import eventually
 from vgpud import paths
 from vgpud.errors import VgpudError
@@ -132,8 +132,7 @@ class Soak:
         with suppress(grpc.RpcError):
             ids, edits = self.kubelet.allocate(*self.arrive(pod))
             if self.kubelet.before_start(ids) is None:
-                ours = {"LD_PRELOAD": str(paths.SHIM), "VGPUD_TENANT_DIR": edits.mounts[0].source}
-                variables = self.node.machine.environment.applied_to(ours | dict(edits.variables))
+                variables = environment_of(self.node, edits)
                 return self.node.spawn(load, env=variables, stdout=output, stderr=subprocess.PIPE)
         self.delete_pod(name)
         return None
@@ -202,11 +201,10 @@ class Soak:
 
     @contextmanager
     def hung_nvml(self):
-        # A new process would hang too, as on a real card, so none is started meanwhile.
         self.node.machine.set(nvml_hung=True)
         eventually(lambda: not source_named(self.node, "nvml").up)
-        self.node.machine.set(nvml_hung=False)
         yield
+        self.node.machine.set(nvml_hung=False)
 
     @contextmanager
     def xid(self):

@@ -54,7 +54,7 @@ def stage(stack, limit=None):
 
     if limit is None:
         return start()
-    holder = StillTenant(directory / "tenant", machine, start, limit, 99, (0, 1))
+    holder = StillTenant(directory / "tenant", machine, start, limit, 99, (0, 1), spill=0)
     stack.callback(holder.files.ledger.close)
     return holder.start(), holder, machine
 

@@ -77,7 +77,8 @@ def test_version_1_keeps_its_sizes():
 def test_version_1_keeps_every_field_in_its_place():
     """A container may hold the first shim of all. New fields take spare bytes."""
     released = {
-        layout.Policy: "confirmed 16 card_count 20 metered 24 heartbeat_ns 32 cards 128",
+        layout.Policy: "confirmed 16 card_count 20 metered 24 heartbeat_ns 32 "
+        "shun_nvml_until_ns 40 cards 128",
         layout.PolicyCard: "uuid 0 memory_limit_bytes 16 ceiling_ppm 24 rate_ppm 28 fit_ppm 32 "
         "manners 36 bill 40 spill_limit_bytes 64",
         layout.Bill: "gpu_ns 0 charged_ns 8 lent_ns 16",

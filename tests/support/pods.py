@@ -4,6 +4,7 @@ import uuid
 
 import msgspec
 
+from vgpud import paths
 from vgpud.kube.objects import Pod
 
 
@@ -33,3 +34,10 @@ def stored(pod, namespace="ns"):
 
 def pod_of(*containers, name="p", namespace="ns", **more):
     return msgspec.convert(stored(manifest(name, *containers, **more), namespace), Pod)
+
+
+def environment_of(node, edits):
+    """What stands in, on a host, for the container that an answer to Allocate describes."""
+    [directory] = (each.source for each in edits.mounts if each.target == "/run/vgpud-tenant")
+    ours = {"LD_PRELOAD": str(paths.SHIM), "VGPUD_TENANT_DIR": directory, **edits.variables}
+    return node.machine.environment.applied_to(node.environment) | ours

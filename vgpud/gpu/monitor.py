@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # Opening a driver that is not in persistence mode takes seconds for each card.
 START_SECONDS = 60.0
 ANSWER_SECONDS = 3.0
+LATE_SECONDS = 0.5
 RETRY_SECONDS = 0.5
 BUSY_PERIOD_SECONDS = 0.1
 IDLE_PERIOD_SECONDS = 0.5
@@ -97,6 +98,12 @@ class Monitor:
         self.latest = Sample(0, ())
         self.latest_with_processes = self.latest
         self.problem: str | None = None
+        self._asked_at: float | None = None
+
+    @property
+    def is_late(self) -> bool:
+        """A question has gone unanswered for longer than any should take."""
+        return self._asked_at is not None and time.monotonic() - self._asked_at > LATE_SECONDS
 
     def utilization(self) -> dict[str, float | None]:
         """By card. A stale figure is worse than none."""
@@ -133,13 +140,13 @@ class Monitor:
     async def _take_sample(self, child: _Child) -> None:
         age_ns = time.monotonic_ns() - self.latest_with_processes.began_ns
         processes = age_ns >= PROCESS_PERIOD_SECONDS * 0.9e9
-        self._wanted = anyio.Event()
+        self._wanted, self._asked_at = anyio.Event(), self._asked_at or time.monotonic()
         sample = self.health.judge(await child.ask(Ask(processes, tuple(self.health.suspects))))
         for reason in set(sample.skipped) - set(self.latest.skipped):
             log.warning("%s", reason)
         if self.problem is not None:
             log.info("NVML answers again")
-        self.latest, self.problem = sample, None
+        self.latest, self.problem, self._asked_at = sample, None, None
         self._sampled.set()
         self._sampled = anyio.Event()
         if processes:

@@ -24,7 +24,6 @@ class Meta(_Fields, frozen=True):
     uid: str = ""
     resource_version: str = ""
     creation_timestamp: str | None = None
-    deletion_timestamp: str | None = None
     annotations: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
 

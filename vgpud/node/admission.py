@@ -29,6 +29,7 @@ from vgpud.gpu.monitor import Monitor
 from vgpud.node import story
 from vgpud.node.census import Census
 from vgpud.node.registry import Registry, group_of, loads_of_group
+from vgpud.node.strangers import Strangers
 from vgpud.node.tenant import Tenant
 from vgpud.store.records import Holder, Lasting, PodContainer, ProcessTree, Record
 
@@ -45,6 +46,7 @@ class Admission:
         registry: Registry,
         monitor: Monitor,
         census: Census,
+        strangers: Strangers,
         changed: Callable[[Collection[str]], None],
         config: Config,
         counts: Counts,
@@ -52,6 +54,7 @@ class Admission:
         self._registry = registry
         self._monitor = monitor
         self._census = census
+        self._strangers = strangers
         self._changed = changed
         self.config = config
         self.counts = counts
@@ -59,7 +62,7 @@ class Admission:
     def rooms(self, without: Collection[str] = ()) -> list[Room]:
         """`without` names pods and tenants, as `Registry.promises` does, to count as absent."""
         promised = summed(v for key, v in self._registry.promises().items() if key not in without)
-        foreign = self._census.foreign_bytes()
+        foreign = self._strangers.memory_bytes()
         return [
             Room(card, promised.get(card.uuid, Load()), fault, foreign[card.uuid])
             for card, fault in ((each.card, each.fault) for each in self._monitor.latest.cards)

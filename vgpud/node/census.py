@@ -7,17 +7,16 @@ list. One under `vgpud run` is known by its environment or, having lost that, by
 from __future__ import annotations
 
 import logging
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from vgpud import procfs, spans
 from vgpud.core import processes
-from vgpud.core.audit import EXCUSED_BYTES
 from vgpud.core.processes import Cgroup, Identity
-from vgpud.core.snapshot import ContainerStatus, ForeignProcess, SourceStatus
-from vgpud.gpu.messages import CardSample, ProcessSample, Sample
+from vgpud.core.snapshot import ContainerStatus, SourceStatus
+from vgpud.gpu.messages import ProcessSample, Sample
 from vgpud.node import story
 from vgpud.node.registry import Registry
 from vgpud.node.tenant import Tenant
@@ -60,7 +59,6 @@ class Census:
         self._containers: dict[str, Container] = {}
         self._residents: dict[int, Resident] = {}
         self._unseen_looks = 0
-        self._unexplained: dict[str, deque[int]] = defaultdict(lambda: deque([0], STEADY_LOOKS))
         self._asked_about: set[tuple[str, object]] = set()
         self.presences: list[Presence] = []
         self.is_blind = False
@@ -83,8 +81,9 @@ class Census:
             if pid in self._residents
         ]
         self.update()
-        for card in listing.cards:
-            self._unexplained[card.card.uuid].append(self._unexplained_bytes(card))
+
+    def knows(self, pid: int) -> bool:
+        return pid in self._residents
 
     def _meet(self, pid: int, owners: Mapping[int, str]) -> Resident | None:
         resident = self._residents.get(pid)
@@ -103,16 +102,6 @@ class Census:
             on_hami = (each for each in self._hami.containers if _is_in(resident, each))
             resident.on_hami = next((each.name for each in on_hami), None)
         return resident
-
-    def _unexplained_bytes(self, card: CardSample) -> int:
-        """Foreign memory by subtraction, for when NVML's list can't be put to names and figures."""
-        listed = card.processes or {}
-        if all(pid in self._residents and each.memory_bytes for pid, each in listed.items()):
-            return 0
-        held = [count for each in self._registry for count in each.holdings_on(card.card.uuid)]
-        if len(listed) <= len(held):
-            return 0
-        return max(0, (card.memory_used_bytes or 0) - sum(held) - EXCUSED_BYTES * len(held))
 
     def update(self) -> None:
         """Tells each tenant its containers and processes."""
@@ -167,9 +156,9 @@ class Census:
             if container.id not in known:
                 _tell_of_start(tenant, container)
         tenant.other_pids = listed | on_gpu
-        tenant.containers = tuple(self._status(*each) for each in pids.items())
+        tenant.containers = tuple(self.container_status(*each) for each in pids.items())
 
-    def _status(self, container_id: str, pids: set[int]) -> ContainerStatus:
+    def container_status(self, container_id: str, pids: Collection[int] = ()) -> ContainerStatus:
         known = self._containers.get(container_id)
         name, runtime = (known.name, known.runtime) if known else (container_id[:12], None)
         return ContainerStatus(container_id, name, runtime, tuple(sorted(pids)))
@@ -183,45 +172,6 @@ class Census:
         if mounted_by := procfs.mounted_tenants().get(tenant.record.id):
             return f"process {mounted_by}"
         return "a process on the GPU" if tenant.directory.is_in_use() else ""
-
-    def _outsiders(self) -> Iterator[Presence]:
-        for each in self.presences:
-            is_tenants = each.resident.tenant_id in self._registry.tenants
-            if not is_tenants and not procfs.is_ending(each.resident.identity.pid):
-                yield each
-
-    def foreign_processes(self) -> dict[str, list[ForeignProcess]]:
-        found = defaultdict(list)
-        for resident, uuid, sample in self._outsiders():
-            if not resident.on_hami:
-                container_id = resident.cgroup.container_id
-                found[uuid].append(
-                    ForeignProcess(
-                        resident.identity.pid,
-                        resident.identity.name,
-                        self._status(container_id, set()).name if container_id else None,
-                        resident.cgroup.path,
-                        sample.memory_bytes,
-                        round(100 * sample.utilization, 1),
-                    )
-                )
-        return found
-
-    def foreign_bytes(self) -> Counter[str]:
-        """By card, what no share covers: strangers' memory, offenders' excess, HAMi's promises."""
-        held: Counter[tuple[str | None, str]] = Counter()
-        for resident, uuid, sample in self._outsiders():
-            held[resident.on_hami, uuid] += sample.memory_bytes or 0
-        for container in self._hami.containers:
-            for device in container.cache.devices if container.cache else ():
-                if (key := (container.name, device.uuid or "")) in held:
-                    held[key] = max(held[key], device.memory_limit_bytes)
-        total: Counter[str] = Counter()
-        for (_, uuid), count in held.items():
-            total[uuid] += count
-        for tenant in self._registry:
-            total.update(tenant.excess_bytes)
-        return total | Counter({uuid: min(looks) for uuid, looks in self._unexplained.items()})
 
 
 def _tell_of_start(tenant: Tenant, container: Container) -> None:

@@ -24,6 +24,7 @@ from vgpud.node.census import Census
 from vgpud.node.pods import PodAdmission
 from vgpud.node.registry import Registry, Storage
 from vgpud.node.steering import Steering
+from vgpud.node.strangers import Strangers
 from vgpud.runtimes.watcher import Runtimes
 from vgpud.store.hami import HamiWatcher
 
@@ -55,10 +56,17 @@ class Node:
         self._directories = storage.directories
         self.registry = Registry(storage)
         self._census = Census(self.registry, senses.runtimes, senses.hami)
+        self._strangers = Strangers(self.registry, self._census, senses.hami)
         self._auditor = Auditor(self.registry, self._census)
         self._steering = Steering(self.registry, senses.monitor)
         self.admission = Admission(
-            self.registry, senses.monitor, self._census, self._act, config, self.counts
+            self.registry,
+            senses.monitor,
+            self._census,
+            self._strangers,
+            self._act,
+            config,
+            self.counts,
         )
         self.pods = PodAdmission(self.registry, self.admission)
         self.other_sources: dict[str, SourceStatus] = {}
@@ -99,6 +107,7 @@ class Node:
         self.registry.close()
 
     def tick(self) -> None:
+        self._snapshot = None  # also if this fails
         now_ns = time.monotonic_ns()
         now, monitor = now_ns / 1e9, self._senses.monitor
         for tenant_id in self._directories.stirred() & self.registry.tenants.keys():
@@ -118,6 +127,7 @@ class Node:
             monitor.hurry()
         self._count_heads(now)
 
+        self._steering.warn_of_nvml(now_ns)
         self._steering.steer(now_ns, due, is_tick=True)
         if sweeping:
             busy = {uuid for tenant in awake for uuid in tenant.uuids}
@@ -134,16 +144,22 @@ class Node:
         if listing.began_ns != self._listed_at_ns:
             self._listed_at_ns, self._census_at = listing.began_ns, now
             self._census.take_listing(listing)
+            self._strangers.take_listing(listing)
             self._auditor.examine(listing, stop_offenders=self.config.stop_offenders)
             for tenant in self.registry:
                 tenant.correct_hidden(listing)
+                if tenant.processes and log.isEnabledFor(logging.DEBUG):
+                    for line in report.workings(tenant):
+                        log.debug("%s", line)
         elif now - self._census_at >= CENSUS_SECONDS:
             self._census_at = now
             self._census.update()
 
     def _act(self, uuids: Collection[str]) -> None:
         """After a change to these cards' tenants."""
-        self._steering.steer(time.monotonic_ns(), uuids, is_tick=False)
+        now_ns = time.monotonic_ns()
+        self._steering.warn_of_nvml(now_ns)
+        self._steering.steer(now_ns, uuids, is_tick=False)
         self._report()
 
     def _report(self) -> None:
@@ -159,7 +175,7 @@ class Node:
         return self._snapshot
 
     def _make_snapshot(self) -> Snapshot:
-        monitor, foreign = self._senses.monitor, self._census.foreign_processes()
+        monitor, foreign = self._senses.monitor, self._strangers.processes()
         return Snapshot(
             version=__version__,
             simulated=self.config.simulate,

@@ -1,4 +1,4 @@
-"""The parts of a snapshot."""
+"""What the node says of its cards and tenants: the parts of a snapshot, and the debug log."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from vgpud.core.room import Room
 from vgpud.core.share import Priority
 from vgpud.core.snapshot import CardStatus, ForeignProcess, TenantCardStatus, TenantStatus
+from vgpud.core.units import MIB
 from vgpud.gpu.messages import CardSample
 from vgpud.node.tenant import Tenant
 from vgpud.store.hami import HamiContainer
@@ -91,6 +92,22 @@ def _share_status(tenant: Tenant, card: int) -> TenantCardStatus:
         card_full_refusals=totals.card_full_refusals,
         last_refusal=meter.last_refusal,
     )
+
+
+def workings(tenant: Tenant) -> Iterator[str]:
+    """For each card, the figures that the tenant was last steered by."""
+    for card, (uuid, meter) in enumerate(zip(tenant.uuids, tenant.meters, strict=True)):
+        parts = (
+            f"pid {each.host_pid or 'unknown'} ({each.process.pid} to itself) holds "
+            f"{tenant.processes.memory(each.process, card) // MIB} MiB, "
+            f"worked {each.activities[card].busy:.0%}, rested {each.activities[card].slept:.0%}"
+            for each in tenant.processes
+        )
+        yield (
+            f"{tenant.record.name} on {uuid}: its bucket fills at {tenant.rates[card]:.1%} and is "
+            f"spent at {meter.use:.1%}; in the last {tenant.read_over_ns / 1e6:.0f} ms, "
+            + "; ".join(parts)
+        )
 
 
 def hami_status(container: HamiContainer) -> TenantStatus:

@@ -13,6 +13,8 @@ from vgpud.node.tenant import Tenant
 
 # On a node with more GPU processes than this the cards take turns, half of them in each tick.
 MOST_PROCESSES_A_TICK = 128
+# Should the daemon die while NVML hangs, the shims try it again after so long.
+SHUN_NS = 10 * 10**9
 
 
 class Steering:
@@ -21,6 +23,13 @@ class Steering:
         self._monitor = monitor
         self._memories: dict[str, control.Memory] = {}
         self._turn = 0
+        self._is_shunning = False
+
+    def warn_of_nvml(self, now_ns: int) -> None:
+        """A shim can't give up on a call, so it is told not to make one that may never return."""
+        was_shunning, self._is_shunning = self._is_shunning, self._monitor.is_late
+        for tenant in self._registry if was_shunning or self._is_shunning else ():
+            tenant.directory.policy.shun_nvml(now_ns + SHUN_NS if self._is_shunning else 0)
 
     def cards_due(self, awake: Collection[Tenant]) -> set[str]:
         """Those with a tenant that is awake, as far as it is their turn."""

@@ -53,6 +53,8 @@ class Tenant:
         """By card, what NVML shows it to hold beyond its share."""
         self.stopped_processes = 0
         self.pod_has_ended = False
+        self.read_over_ns = 0
+        """The time that its processes' activities cover."""
         self._ledger_problem: str | None = None
         self._finding: str | None = None
         self._metered = [True] * len(record.shares)
@@ -136,7 +138,7 @@ class Tenant:
             if self._ledger_problem and self.is_for_containers:
                 with suppress(OSError):
                     self.directory.ledger.mend(self._last_totals())
-        reading = self._read(now_ns)
+        reading, self.read_over_ns = self._read(now_ns), elapsed_ns
         self.processes.follow(reading.processes, now_ns, elapsed_ns)
         if self.processes and not self._has_used_gpu:
             self._has_used_gpu = True

@@ -6,7 +6,6 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 import anyio
 
@@ -14,13 +13,13 @@ from vgpud.core.placement import NoRoomError
 from vgpud.core.snapshot import Waiting
 from vgpud.core.units import printable
 from vgpud.errors import AdmissionError, UsageError
-from vgpud.kube.client import ApiError
 from vgpud.kube.kubelet import Allocation
 from vgpud.kube.objects import Pod
 from vgpud.node.node import Node
 from vgpud.node.pods import Grant, PodName
 from vgpud.plugin.allocations import Allocations
 from vgpud.plugin.cluster import Cluster
+from vgpud.plugin.evictor import Evictor, Wait
 
 log = logging.getLogger(__name__)
 
@@ -29,19 +28,10 @@ LEAST_REST_SECONDS = 0.1
 # For the watch to show a new pod, or for the kubelet to mirror a static one again.
 ABSENCE_SECONDS = 60.0
 CATCH_UP_SECONDS = 2.0
-EVICTION_RETRY_SECONDS = 30.0
-# These would put the pod back on this node.
-_ROOTED_OWNERS = ("DaemonSet", "Node")
 _UNKNOWN_POD = (
     "vgpud can't tell which pod this is, so it has no limits yet: `vgpud status` on the node says "
     "whether the API server and the kubelet's checkpoint can be read"
 )
-
-
-class _Wait(NamedTuple):
-    pod: Pod
-    reason: str
-    for_room_since: float | None
 
 
 class Keeper:
@@ -50,13 +40,13 @@ class Keeper:
         self._cluster = cluster
         self._events = cluster.events
         self.allocations = Allocations(node, cluster)
-        self._waits: dict[str, _Wait] = {}
+        self._waits: dict[str, Wait] = {}
         self._followed: dict[str, str] = {}
         """The version of each pod of which all has been heeded."""
         self._absent_since: dict[str, float] = {}
         self._seen_with: dict[str, str] = {}
         """By a tenant's id, its pod's UID, once the watch has shown that pod."""
-        self._evicted_at: dict[str, float] = {}
+        self._evictor = Evictor(cluster)
         self.arriving: dict[str, str] = {}
         """For each pod that the kubelet has yet to allocate for, by UID, its next container."""
 
@@ -66,7 +56,8 @@ class Keeper:
                 await self.allocations.ask_kubelet()
             self.settle()
             self._remark()
-            await self._evict()
+            patience = self._node.config.plugin.evict_after_seconds
+            await self._evictor.evict_overdue(list(self._waits.values()), patience)
             await anyio.sleep(LEAST_REST_SECONDS)
             with anyio.move_on_after(PERIOD_SECONDS):
                 await self._cluster.pods_changed()
@@ -90,7 +81,7 @@ class Keeper:
         self._node.waiting = tuple(Waiting(w.pod.full_name, w.reason) for w in self._waits.values())
         return found
 
-    def _serve(self, pod: Pod, held: Mapping[str, Allocation], before: _Wait | None) -> None:
+    def _serve(self, pod: Pod, held: Mapping[str, Allocation], before: Wait | None) -> None:
         grants = {
             name: Grant(each.tenant_id or "", each.cards, tuple(sorted(each.device_ids)))
             for name, each in held.items()
@@ -108,7 +99,7 @@ class Keeper:
             lacks_room, reason = isinstance(error, NoRoomError), printable(str(error))
             if lacks_room:
                 reason += ". It starts when there is room; or delete it, and it may land elsewhere"
-            self._waits[meta.uid] = _Wait(pod, reason, since if lacks_room else None)
+            self._waits[meta.uid] = Wait(pod, reason, since if lacks_room else None)
             if not before:
                 log.warning("%s waits: %s", pod.full_name, reason)
             if not (lacks_room and self._events.is_warned(pod, "WaitingForGPU")):
@@ -162,39 +153,6 @@ class Keeper:
                 self._events.warn(pod, "GPUNotEnforced", said)
         self._events.keep_only({*pods, own.metadata.uid if own else ""})
         self._followed = {uid: each for uid, each in self._followed.items() if uid in pods}
-        self._evicted_at = {uid: each for uid, each in self._evicted_at.items() if uid in pods}
-
-    async def _evict(self) -> None:
-        patience, now = self._node.config.plugin.evict_after_seconds, time.monotonic()
-        for uid, (pod, reason, since) in list(self._waits.items()):
-            meta = pod.metadata
-            movable = any(
-                o.controller and o.kind not in _ROOTED_OWNERS for o in meta.owner_references
-            )
-            due = patience and since and now - since >= patience
-            retry = (
-                now - self._evicted_at.get(uid, -EVICTION_RETRY_SECONDS) >= EVICTION_RETRY_SECONDS
-            )
-            if movable and due and retry and pod.status.phase == "Pending":
-                self._evicted_at[uid] = now
-                await self._evict_one(pod, f"it has waited {patience} s for a GPU: {reason}")
-
-    async def _evict_one(self, pod: Pod, why: str) -> None:
-        meta = pod.metadata
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": meta.name},
-            "deleteOptions": {"preconditions": {"uid": meta.uid}},
-        }
-        path = f"/api/v1/namespaces/{meta.namespace}/pods/{meta.name}/eviction"
-        try:
-            await self._cluster.client.post(path, eviction)
-        except ApiError as error:
-            self._events.warn(pod, "GPUEvictionFailed", str(error))
-        else:
-            log.info("evicted %s: %s", pod.full_name, why)
-            self._events.warn(pod, "GPUEvicted", why)
 
     async def before_start(self, device_ids: Sequence[str]) -> None:
         """Raises AdmissionError unless the container with these ids has its limits."""

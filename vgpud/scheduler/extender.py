@@ -206,9 +206,8 @@ class Extender:
     def _promise(self, pod: Pod, node: str) -> dict[str, str]:
         self._check_ready()
         book, uid = self.books.by_node.get(node, Book()), pod.metadata.uid
-        if node in self.books.assumed.get(
-            uid, ()
-        ):  # the last Binding got no answer: the same again
+        if node in self.books.assumed.get(uid, ()):
+            # The last Binding got no answer: the same again.
             notes = book.pods[uid].metadata.annotations
             annotations = {key: notes[key] for key in notes.keys() & {CHOSEN_CARDS}}
         else:

@@ -56,7 +56,8 @@ class Policy(Structure):
         ("metered", c_uint32),
         ("padding", c_uint32),
         ("heartbeat_ns", c_int64),
-        ("spare", c_uint8 * 88),
+        ("shun_nvml_until_ns", c_int64),
+        ("spare", c_uint8 * 80),
         ("cards", PolicyCard * MAX_CARDS),
     )
 

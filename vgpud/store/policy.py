@@ -96,6 +96,9 @@ class PolicyFile:
         made_for, count = layout.split_hidden(word)
         return count if word and made_for == epoch else None
 
+    def shun_nvml(self, until_ns: int) -> None:
+        self._policy.shun_nvml_until_ns = until_ns
+
     def beat(self, now_ns: int, metered: bool) -> None:
         self._policy.metered = metered
         self._policy.heartbeat_ns = now_ns
