@@ -1,63 +1,31 @@
 """What the daemon costs on a full node of 8 simulated cards: `python -m benchmarks.scale`.
 
-Synthetic ledgers stand in for the tenants' processes: this program holds their slots and moves
-their counters. So NVML lists none of them, and the audit has less to do than on a real node.
+Synthetic ledgers stand in for the tenants' processes. So NVML lists none of them, and the audit has
+less to do than on a real node.
 """
 
 from __future__ import annotations
 
 import argparse
-import ctypes
-import fcntl
 import http.client
-import mmap
-import os
 import random
 import resource
-import struct
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.ledgers import Ledger
 from benchmarks.report import hardware, percentile, print_table, progress, resident_mib
 from vgpud import procfs
 from vgpud.core.share import Request
 from vgpud.core.units import MIB, Bytes
 from vgpud.sandbox import Sandbox
-from vgpud.store import layout
 
 PROCESSES_EACH = 3
 STEP_SECONDS = 0.1
 Row = tuple[str, ...]
-
-
-class Ledger:
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        file = stack.enter_context(path.open("r+b"))
-        memory = mmap.mmap(file.fileno(), layout.LEDGER_BYTES)
-        self._head = layout.Ledger.from_buffer(memory)
-        slots = (layout.LedgerSlot * PROCESSES_EACH).from_buffer(
-            memory, ctypes.sizeof(layout.Ledger)
-        )
-        lock = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, PROCESSES_EACH, 0)
-        fcntl.fcntl(file, fcntl.F_OFD_SETLK, lock)
-        for slot in slots:
-            slot.generation, slot.pid, slot.pid_namespace = (
-                1,
-                os.getpid(),
-                procfs.own_pid_namespace(),
-            )
-            slot.start_ticks, slot.cards[0].held_bytes = procfs.start_ticks(os.getpid()), 16 * MIB
-        self._usages = [slot.cards[0] for slot in slots]
-        self._head.slot_span = PROCESSES_EACH
-
-    def work(self, chance: random.Random) -> None:
-        for usage in self._usages:
-            usage.busy_ns += chance.randrange(10_000_000, 50_000_000)
-            usage.slept_ns += chance.randrange(30_000_000)
-        self._head.cards[0].charged_ns += chance.randrange(8_000_000)
 
 
 class Costs(NamedTuple):
@@ -126,13 +94,16 @@ def _full_node(tenants: int, seconds: float) -> dict[str, str]:
         began = time.monotonic()
         node.start_daemon()
         start_seconds, idle = time.monotonic() - began, _watch(node, [], seconds, is_asked=False)
-        ledgers = [Ledger(each / "ledger", stack) for each in (node.run_dir / "tenants").iterdir()]
+        directories = (node.run_dir / "tenants").iterdir()
+        ledgers = [Ledger(each, PROCESSES_EACH, stack) for each in directories]
+        holding = _watch(node, [], seconds, is_asked=False)
         busy = _watch(node, ledgers, seconds)
         assert all(each.cards[0].cores_used for each in node.client.status().tenants)
     return {
         "start to ready": f"{start_seconds:.1f} s",
         "before any tenant, of a core": f"{empty.cores:.2%}",
         "none active, of a core": f"{idle.cores:.2%}",
+        "all holding memory, none at work": f"{holding.cores:.2%}",
         "all active, of a core": f"{busy.cores:.1%}",
         "memory, with the NVML child": f"{busy.mib:.0f} MiB",
         "a tick, median and p99": "{:.1f} ms, {:.1f} ms".format(
@@ -172,7 +143,7 @@ def _churn(count: int) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--tenants", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--churn", type=int, default=10_000)
     options = parser.parse_args()

@@ -131,7 +131,7 @@ async def _run(
                     ready = f"ready with {len(cards)} {kind}; metrics at http://{listen}/metrics"
                     log.info("%s", ready)
                     systemd.notify("READY=1", f"STATUS={ready}")
-                    await Ticker(node, senses.monitor, after_tick=systemd.Watchdog().feed).run()
+                    await Ticker(node, senses, after_tick=systemd.Watchdog().feed).run()
 
 
 async def _reload_on(

@@ -8,11 +8,13 @@ import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks.ledgers import Ledger
 from vgpud import paths
-from vgpud.core.share import Change
+from vgpud.core.share import Change, Request
 from vgpud.sandbox import Sandbox
 from vgpud.simulation.machine import Truth
 
@@ -43,6 +45,8 @@ class Scene:
     """When to resize a tenant (they are named "0", "1"...), or to "kill" or "start" the daemon."""
     library: str | None = None
     """Preloaded with HAMi's variables, in place of our shim and daemon; "" for none at all."""
+    crowd: int = 0
+    """So many idle processes on another card, which make the daemon steer less often."""
     real: bool = False
     self_reported: bool = False
     """Go by the kernel time that programs say they launched, as a real card forces us to."""
@@ -149,8 +153,14 @@ def _reported_seconds(reports: Sequence[Sequence[tuple[int, int]]], at_ns: int) 
 
 def play(scene: Scene) -> Recording:
     cards = max(player.ranks or 1 for player in scene.players)
-    variables = {"VGPUD_SIMULATOR_PROFILE": scene.profile, "VGPUD_SIMULATOR_CARDS": str(cards)}
-    with Sandbox(variables, simulate=not scene.real) as sandbox:
+    variables = {
+        "VGPUD_SIMULATOR_PROFILE": scene.profile,
+        "VGPUD_SIMULATOR_CARDS": str(cards + bool(scene.crowd)),
+    }
+    with Sandbox(variables, simulate=not scene.real) as sandbox, ExitStack() as stack:
+        if scene.crowd:
+            sandbox.client.create(Request("crowd", gpus=(sandbox.client.status().cards[-1].uuid,)))
+            Ledger(next((sandbox.run_dir / "tenants").iterdir()), scene.crowd, stack)
         if not scene.real:
             sandbox.machine.set(**scene.settings)
         cast = _Cast(scene, sandbox)

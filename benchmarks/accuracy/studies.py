@@ -64,6 +64,7 @@ class Variant(NamedTuple):
     profile: str = "default"
     settings: Mapping[str, int] = {}
     library: str | None = None
+    crowd: int = 0
 
 
 def _heading(caps: Sequence[int]) -> str:
@@ -90,7 +91,7 @@ def shares(
             cast = [(row.loads[n % len(row.loads)], cap) for n, cap in enumerate(caps)]
             players = tuple(load.player(cap) for load, cap in cast)
             scenes[name, caps] = Scene(
-                players, seconds, row.profile, row.settings, library=row.library
+                players, seconds, row.profile, row.settings, library=row.library, crowd=row.crowd
             )
             due[name, caps] = [min(cap, load.most) for load, cap in cast]
 
@@ -134,6 +135,7 @@ HARDWARE = {
     "8 ms slices": Variant(MIXED, settings={"slice_ns": 8_000_000}),
     "events 3 times dearer": Variant(MIXED, settings={"event_host_ns": 6000, "event_gpu_ns": 6000}),
     "NVML period of 1 s": Variant(MIXED, settings={"sample_ns": 10**9}),
+    "300 other processes on the node": Variant(MIXED, crowd=300),
 }
 
 STORY = Scene(

@@ -39,14 +39,14 @@ def tenants(draw):
 
 
 @settings(max_examples=40)
-@given(tenants())
-def test_ceilings_and_guarantees_hold_and_no_usable_time_is_left_idle(case):
+@given(tenants(), st.integers(1, 3))
+def test_ceilings_and_guarantees_hold_and_no_usable_time_is_left_idle(case, ticks):
     shares, wants = case
     memory, allowed = Memory(), [share.max_cores / 100 for share in shares]
-    for _ in range(30):
+    for _ in range(30 // ticks):
         used, activities = one_tick(allowed, wants)
         observed = {str(n): Observed(share, {0: activities[n]}) for n, share in enumerate(shares)}
-        memory, terms = decide(memory, CARD, observed, min(1, sum(used)))
+        memory, terms = decide(memory, CARD, observed, min(1, sum(used)), ticks)
         allowed = [each.rate for each in terms.values()]
         assert all(
             s.cores / 100 <= rate <= s.max_cores / 100

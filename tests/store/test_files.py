@@ -75,16 +75,17 @@ def test_a_death_stirs_only_its_own_tenant_and_an_overflow_stirs_all(tmp_path, s
     a, b, c = (directories.open(name, SHARES) for name in "abc")
     for each in (a, b, c):
         stack.callback(each.ledger.close)
+    directories.news()
     program = start(LD_PRELOAD=paths.SHIM, VGPUD_TENANT_DIR=a.path).opened()
-    directories.stirred()
-    assert directories.stirred() == set()
+    assert directories.news().opened == {"a"}
+    assert directories.news() == (set(), set())
     program.kill()
-    assert directories.stirred() == {"a"}
+    assert directories.news().closed == {"a"}
 
     for _ in range(int(Path("/proc/sys/fs/inotify/max_queued_events").read_text()) // 2 + 1):
         for each in (a, b):
             os.close(os.open(each.lease, os.O_WRONLY))
-    assert directories.stirred() == {"a", "b", "c"}
+    assert directories.news().closed == {"a", "b", "c"}
 
 
 def test_the_shim_is_installed_under_its_hash_and_never_rewritten(tmp_path):

@@ -46,13 +46,13 @@ class Activity(NamedTuple):
     waited: float = 0.0
     """Blocked on the GPU."""
 
-    def toward(self, latest: Activity) -> Activity:
+    def toward(self, latest: Activity, gain: float) -> Activity:
         busy, clean, slept, waited = self
         return Activity(
-            busy + SMOOTHING * (latest.busy - busy),
-            clean + SMOOTHING * (latest.clean - clean),
-            slept + SMOOTHING * (latest.slept - slept),
-            waited + SMOOTHING * (latest.waited - waited),
+            busy + gain * (latest.busy - busy),
+            clean + gain * (latest.clean - clean),
+            slept + gain * (latest.slept - slept),
+            waited + gain * (latest.waited - waited),
         )
 
 
@@ -64,12 +64,13 @@ class Calibration(NamedTuple):
     claims: tuple[float, ...] = (0.0,)
     """The last few means, newest first."""
 
-    def toward(self, utilization: float | None, claims: float) -> Calibration:
-        recent = blend(self.recent_utilization, 1.0 if utilization is None else utilization)
+    def toward(self, utilization: float | None, claims: float, ticks: int = 1) -> Calibration:
+        quick, slow = gain_over(ticks), gain_over(ticks, FIT_SMOOTHING)
+        recent = blend(self.recent_utilization, 1.0 if utilization is None else utilization, quick)
         return Calibration(
             recent,
-            blend(self.utilization, recent, FIT_SMOOTHING),
-            (blend(self.claims[0], claims, FIT_SMOOTHING), *self.claims[:NVML_LAG_TICKS]),
+            blend(self.utilization, recent, slow),
+            (blend(self.claims[0], claims, slow), *self.claims[: NVML_LAG_TICKS // ticks]),
         )
 
     @property
@@ -81,7 +82,12 @@ class Calibration(NamedTuple):
         return min(1.0, max(LEAST_FIT, self.utilization / claims))
 
 
-def blend(old: float, new: float, gain: float = SMOOTHING) -> float:
+def gain_over(ticks: int, each: float = SMOOTHING) -> float:
+    """Moves a running mean as far in one step as so many ticks would."""
+    return 1 - (1 - each) ** ticks
+
+
+def blend(old: float, new: float, gain: float) -> float:
     return old + gain * (new - old)
 
 

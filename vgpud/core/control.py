@@ -41,19 +41,25 @@ class Memory(NamedTuple):
 
 
 def decide(
-    memory: Memory, card: Card, tenants: Mapping[str, Observed], utilization: float | None
+    memory: Memory,
+    card: Card,
+    tenants: Mapping[str, Observed],
+    utilization: float | None,
+    ticks: int = 1,
 ) -> tuple[Memory, dict[str, Terms]]:
+    """`ticks` have passed since the last decision."""
+    gain = attribution.gain_over(ticks)
     activities: dict[str, dict[Hashable, Activity]] = {}
     for tenant, observed in tenants.items():
         before = memory.activities.get(tenant, {})
         activities[tenant] = {
-            process: before.get(process, _STILL).toward(latest)
+            process: before.get(process, _STILL).toward(latest, gain)
             for process, latest in observed.processes.items()
         }
     groups = [list(each.values()) for each in activities.values()]
     parts = attribution.own_parts(groups)
     claims = [list(map(attribution.claim, *each)) for each in zip(groups, parts, strict=True)]
-    calibration = memory.calibration.toward(utilization, sum(map(sum, claims)))
+    calibration = memory.calibration.toward(utilization, sum(map(sum, claims)), ticks)
     fit = calibration.fit
 
     use, want = {}, {}
@@ -73,7 +79,7 @@ def decide(
     )
     arrears = {
         tenant: arrears_after(
-            memory.arrears.get(tenant, 0), share.cores / 100, want[tenant], use[tenant]
+            memory.arrears.get(tenant, 0), share.cores / 100, want[tenant], use[tenant], ticks
         )
         for tenant, (share, _) in tenants.items()
     }

@@ -19,9 +19,9 @@ class Manners(IntEnum):
     """It also stays off the card for a while after meeting another tenant there."""
 
 
-def arrears_after(arrears: float, floor: float, want: float, use: float) -> float:
+def arrears_after(arrears: float, floor: float, want: float, use: float, ticks: int) -> float:
     """The running sum of what a tenant was due, wanted, and did not get."""
-    return min(LARGEST_ARREARS, max(0.0, arrears + min(floor, want) - use))
+    return min(LARGEST_ARREARS, max(0.0, arrears + ticks * (min(floor, want) - use)))
 
 
 def manners(priority: Priority, top_rank: int, arrears: float) -> Manners:

@@ -17,6 +17,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from vgpud.errors import DriverError
 from vgpud.gpu.health import Health, Rules
 from vgpud.gpu.messages import Ask, Failure, Sample
+from vgpud.pulse import Pulse
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +26,9 @@ START_SECONDS = 60.0
 ANSWER_SECONDS = 3.0
 LATE_SECONDS = 0.5
 RETRY_SECONDS = 0.5
-BUSY_PERIOD_SECONDS = 0.1
-IDLE_PERIOD_SECONDS = 0.5
+# NVML has a new figure at most every 1/6 s.
+BUSY_PERIOD_SECONDS = 0.15
+IDLE_PERIOD_SECONDS = 0.75
 PROCESS_PERIOD_SECONDS = 1.0
 _LONGEST_ANSWER = 16 << 20
 _ANSWERS: msgspec.json.Decoder[Sample | Failure] = msgspec.json.Decoder(Sample | Failure)
@@ -94,7 +96,7 @@ class Monitor:
         self._driver_root = driver_root
         self._environment = environment
         self._wanted = anyio.Event()
-        self._sampled = anyio.Event()
+        self.sampled = Pulse()
         self.latest = Sample(0, ())
         self.latest_with_processes = self.latest
         self.problem: str | None = None
@@ -110,11 +112,8 @@ class Monitor:
         cards = () if self.problem else self.latest.cards
         return {each.card.uuid: each.utilization for each in cards}
 
-    async def sampled(self) -> None:
-        await self._sampled.wait()
-
     def hurry(self) -> None:
-        """Asks for the next sample soon. Without this they come twice a second."""
+        """Asks for the next sample soon. Without this they come slowly, each with the processes."""
         self._wanted.set()
 
     async def run(self, *, task_status: TaskStatus[None]) -> None:
@@ -139,7 +138,7 @@ class Monitor:
 
     async def _take_sample(self, child: _Child) -> None:
         age_ns = time.monotonic_ns() - self.latest_with_processes.began_ns
-        processes = age_ns >= PROCESS_PERIOD_SECONDS * 0.9e9
+        processes = not self._wanted.is_set() or age_ns >= PROCESS_PERIOD_SECONDS * 0.9e9
         self._wanted, self._asked_at = anyio.Event(), self._asked_at or time.monotonic()
         sample = self.health.judge(await child.ask(Ask(processes, tuple(self.health.suspects))))
         for reason in set(sample.skipped) - set(self.latest.skipped):
@@ -147,8 +146,7 @@ class Monitor:
         if self.problem is not None:
             log.info("NVML answers again")
         self.latest, self.problem, self._asked_at = sample, None, None
-        self._sampled.set()
-        self._sampled = anyio.Event()
+        self.sampled.fire()
         if processes:
             self.latest_with_processes = sample
 

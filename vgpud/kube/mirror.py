@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 
 from vgpud.kube.client import ApiError, Client, Failure
 from vgpud.kube.objects import Object
+from vgpud.pulse import Pulse
 
 T = TypeVar("T", bound=Object)
 
@@ -54,7 +55,7 @@ class Mirror(Generic[T]):
         self._query = {"fieldSelector": fields}
         self._version = ""
         self._watching = anyio.CancelScope()
-        self._listed = anyio.Event()
+        self._listed = Pulse()
         self.items: dict[str, T] = {}
         """By UID. They stay as they were while the API server is away."""
         self.has_listed = False
@@ -104,8 +105,7 @@ class Mirror(Generic[T]):
         for uid in [*(self.items.keys() - found.keys()), *found]:
             self._put(uid, found.get(uid))
         self._version, self.has_listed = page.metadata.version, True
-        self._listed.set()
-        self._listed = anyio.Event()
+        self._listed.fire()
 
     def _take(self, line: bytes) -> None:
         event = msgspec.json.decode(line, type=_Event)

@@ -28,12 +28,14 @@ class Auditor:
         presences = defaultdict(list)
         for each in self._census.presences:
             presences[each.resident.tenant_id].append(each)
-        unexplained = self._unexplained_time(listing)
+        unexplained = self._unexplained_time(listing) if presences else {}
         before, self._streaks = self._streaks, {}
         for tenant_id, tenant in self._registry.tenants.items():
             if tenant_id not in presences and not tenant.excess_bytes:
                 continue  # it is on no card, and was on none at the last look
             evidence = _evidence(tenant, presences.get(tenant_id, ()), unexplained)
+            if any(each.bare for each in evidence):
+                tenant.expect_process()  # so that none is accused for want of a look at its ledger
             self._streaks[tenant_id], found = audit.findings(before.get(tenant_id, {}), evidence)
             tenant.take_audit(evidence, found[0].cause if found else None)
             for finding in (

@@ -9,8 +9,6 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-import anyio
-
 from vgpud import __version__, procfs
 from vgpud.config import Config
 from vgpud.core.snapshot import Counts, Snapshot, SourceStatus, Waiting
@@ -25,14 +23,17 @@ from vgpud.node.pods import PodAdmission
 from vgpud.node.registry import Registry, Storage
 from vgpud.node.steering import Steering
 from vgpud.node.strangers import Strangers
+from vgpud.node.tenant import Tenant
+from vgpud.pulse import Pulse
 from vgpud.runtimes.watcher import Runtimes
 from vgpud.store.hami import HamiWatcher
 
 log = logging.getLogger(__name__)
 
 CENSUS_SECONDS = 0.19
-# So often the files are tidied, and the policies of dormant tenants have a heartbeat.
 SWEEP_SECONDS = 5.0
+# So often a dormant tenant is looked at, in case an event was missed, and its policy renewed.
+HEARTBEAT_SECONDS = 20.0
 # Spilled memory can be neither swapped nor reclaimed.
 MOST_PINNED = 0.75
 
@@ -72,12 +73,13 @@ class Node:
         self.other_sources: dict[str, SourceStatus] = {}
         self.waiting: tuple[Waiting, ...] = ()
         self._logged_down: set[str] = set()
-        self._reported = anyio.Event()
+        self.changed = Pulse()
+        """After each tick or admission."""
         self._listed_at_ns = 0
         self.tick_seconds = 0.0
-        self._census_at = self._swept_at = -SWEEP_SECONDS
+        self._census_at = self._swept_at = self._beaten_at = -HEARTBEAT_SECONDS
         self.is_at_rest = False
-        """No tenant is on a GPU."""
+        """No tenant has given a GPU work for some seconds."""
         self.ticked_at = 0.0
         self._snapshot: Snapshot | None = None
         self.tick()
@@ -99,10 +101,6 @@ class Node:
     def samples(self) -> Sequence[CardSample]:
         return self._senses.monitor.latest.cards
 
-    async def changed(self) -> None:
-        """Returns after the next tick or admission."""
-        await self._reported.wait()
-
     def close(self) -> None:
         self.registry.close()
 
@@ -110,26 +108,27 @@ class Node:
         self._snapshot = None  # also if this fails
         now_ns = time.monotonic_ns()
         now, monitor = now_ns / 1e9, self._senses.monitor
-        for tenant_id in self._directories.stirred() & self.registry.tenants.keys():
-            self.registry.tenants[tenant_id].stir()
+        self._take_news()
         self.admission.release_ended()
-        if sweeping := now - self._swept_at >= SWEEP_SECONDS:
+        if now - self._swept_at >= SWEEP_SECONDS:
             self._swept_at = now
             self.registry.sweep()
 
-        awake = [tenant for tenant in self.registry if not tenant.is_dormant()]
+        beating = now - self._beaten_at >= HEARTBEAT_SECONDS
+        awake = [tenant for tenant in self.registry if tenant.is_awake(in_doubt=beating)]
         due, utilization = self._steering.cards_due(awake), monitor.utilization()
         for tenant in awake:
-            if not due.isdisjoint(tenant.uuids):
+            if tenant.has_news or not due.isdisjoint(tenant.uuids):
                 tenant.observe(now_ns, utilization)
-        self.is_at_rest = not awake
-        if any(tenant.processes for tenant in awake):
+        self.is_at_rest = not any(each.is_at_work(utilization) for each in awake)
+        if not self.is_at_rest:
             monitor.hurry()
-        self._count_heads(now)
+        self._count_heads(now, awake)
 
         self._steering.warn_of_nvml(now_ns)
         self._steering.steer(now_ns, due, is_tick=True)
-        if sweeping:
+        if beating:
+            self._beaten_at = now
             busy = {uuid for tenant in awake for uuid in tenant.uuids}
             idle = {uuid for tenant in self.registry for uuid in tenant.uuids} - busy
             self._steering.steer(now_ns, idle, is_tick=True)
@@ -139,16 +138,23 @@ class Node:
         self.counts.ticks += 1
         self.counts.tick_seconds += self.tick_seconds
 
-    def _count_heads(self, now: float) -> None:
+    def _take_news(self) -> None:
+        news, tenants = self._directories.news(), self.registry.tenants
+        for tenant_id in news.opened & tenants.keys():
+            tenants[tenant_id].expect_process()
+        for tenant_id in news.closed & tenants.keys():
+            tenants[tenant_id].stir()
+
+    def _count_heads(self, now: float, awake: Sequence[Tenant]) -> None:
         listing = self._senses.monitor.latest_with_processes
         if listing.began_ns != self._listed_at_ns:
             self._listed_at_ns, self._census_at = listing.began_ns, now
             self._census.take_listing(listing)
             self._strangers.take_listing(listing)
             self._auditor.examine(listing, stop_offenders=self.config.stop_offenders)
-            for tenant in self.registry:
+            for tenant in (each for each in awake if each.processes):
                 tenant.correct_hidden(listing)
-                if tenant.processes and log.isEnabledFor(logging.DEBUG):
+                if log.isEnabledFor(logging.DEBUG):
                     for line in report.workings(tenant):
                         log.debug("%s", line)
         elif now - self._census_at >= CENSUS_SECONDS:
@@ -164,8 +170,7 @@ class Node:
 
     def _report(self) -> None:
         self._snapshot = None
-        self._reported.set()
-        self._reported = anyio.Event()
+        self.changed.fire()
 
     @property
     def snapshot(self) -> Snapshot:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -11,8 +12,9 @@ from vgpud.gpu.monitor import Monitor
 from vgpud.node.registry import Registry
 from vgpud.node.tenant import Tenant
 
-# On a node with more GPU processes than this the cards take turns, half of them in each tick.
+# On a node with more GPU processes than this the cards take turns.
 MOST_PROCESSES_A_TICK = 128
+MOST_TURNS = 3
 # Should the daemon die while NVML hangs, the shims try it again after so long.
 SHUN_NS = 10 * 10**9
 
@@ -22,7 +24,7 @@ class Steering:
         self._registry = registry
         self._monitor = monitor
         self._memories: dict[str, control.Memory] = {}
-        self._turn = 0
+        self._turn, self._turns = 0, 1
         self._is_shunning = False
 
     def warn_of_nvml(self, now_ns: int) -> None:
@@ -34,9 +36,10 @@ class Steering:
     def cards_due(self, awake: Collection[Tenant]) -> set[str]:
         """Those with a tenant that is awake, as far as it is their turn."""
         cards = sorted({share.uuid for tenant in awake for share in tenant.record.shares})
-        self._turn ^= 1
-        is_crowded = sum(len(each.processes) for each in awake) > MOST_PROCESSES_A_TICK
-        return set(cards[self._turn :: 2] if is_crowded else cards)
+        processes = sum(len(each.processes) for each in awake)
+        self._turns = min(MOST_TURNS, max(1, math.ceil(processes / MOST_PROCESSES_A_TICK)))
+        self._turn = (self._turn + 1) % self._turns
+        return set(cards[self._turn :: self._turns])
 
     def steer(self, now_ns: int, uuids: Collection[str], *, is_tick: bool) -> None:
         """Between ticks nothing new has been observed, so the running means stay as they are."""
@@ -53,6 +56,7 @@ class Steering:
                 cards.get(uuid) or Card(uuid, "missing", 1 << 62),
                 {key: tenant.observed(index) for key, (tenant, index) in tenants.items()},
                 utilization.get(uuid),
+                self._turns,
             )
             if is_tick:
                 self._memories[uuid] = memory

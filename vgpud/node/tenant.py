@@ -24,11 +24,11 @@ from vgpud.store.records import ProcessTree, Record
 
 log = logging.getLogger(__name__)
 
-# The kernel reports a closed file just before it drops the file's locks, so look a few times.
+# The kernel reports an opened or closed file just before its locks change, so look a few times.
 LOOKS_AFTER_EVENT = 3
 # And now and then, in case that word never came; not all tenants in one tick.
 DOUBT_NS = 10 * 10**9
-WAKING_NS = 500_000_000
+WAKING_NS = 750_000_000
 # A new daemon's running means begin at nothing. Until they have settled, the figures that the last
 # one left in the policy are the better ones, for as long as the shims still follow those.
 WARM_UP_NS = 10**9
@@ -59,6 +59,9 @@ class Tenant:
         self._finding: str | None = None
         self._metered = [True] * len(record.shares)
         self._looks_left = LOOKS_AFTER_EVENT
+        self._peeks_left = 0
+        self.has_news = False
+        """A process may have begun or ended, which can't wait for its card's turn."""
         self._is_stirring = False
         self._doubt_at_ns = 0
         self._lifetime = Lifetime(record, directory)
@@ -121,9 +124,22 @@ class Tenant:
             return not self.containers and not self.directory.is_in_use()
         return self._lifetime.is_over(stirred=self._looks_left > 0)
 
-    def is_dormant(self) -> bool:
-        """Whether its ledger can have nothing new to say. It costs one system call."""
-        return not (self._is_stirring or self._looks_left or self.directory.ledger.is_held())
+    def expect_process(self) -> None:
+        self._peeks_left = LOOKS_AFTER_EVENT
+
+    def is_awake(self, *, in_doubt: bool) -> bool:
+        """Whether its ledger may have something new to say. Doubt costs one system call."""
+        self.has_news = bool(self._peeks_left or self._looks_left)
+        self._peeks_left = max(0, self._peeks_left - 1)
+        if self._is_stirring or self._looks_left:
+            return True
+        return (in_doubt or self.has_news) and self.directory.ledger.is_held()
+
+    def is_at_work(self, utilization: Mapping[str, float | None]) -> bool:
+        """A long kernel shows only in its card's utilization until it ends."""
+        if not all(each.is_still for each in self.meters):
+            return True
+        return bool(self.processes) and any(map(utilization.get, self.uuids))
 
     def observe(self, now_ns: int, utilization: Mapping[str, float | None]) -> None:
         elapsed_ns, self._read_at_ns = max(0, now_ns - self._read_at_ns), now_ns
@@ -172,7 +188,7 @@ class Tenant:
         return Observed(self.record.shares[card], processes)
 
     def correct_hidden(self, listing: Sample) -> None:
-        for sample in listing.cards if self.processes else ():
+        for sample in listing.cards:
             for card in self._indexes(sample.card.uuid):
                 self.processes.correct_hidden(card, listing.began_ns, sample.processes or {})
 

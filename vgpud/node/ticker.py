@@ -10,31 +10,41 @@ import anyio
 from opentelemetry.trace import StatusCode
 
 from vgpud import spans
-from vgpud.gpu.monitor import Monitor
-from vgpud.node.node import Node
+from vgpud.node.node import Node, Senses
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
-LONGEST_REST_SECONDS = 0.6
+LONGEST_REST_SECONDS = 0.85
 SLOW_SECONDS = 0.1
 # Slow and failing ticks are counted, and one in so long is logged and traced.
 TROUBLE_SECONDS = 10.0
 
 
 class Ticker:
-    def __init__(self, node: Node, monitor: Monitor, after_tick: Callable[[float], None]) -> None:
+    def __init__(self, node: Node, senses: Senses, after_tick: Callable[[float], None]) -> None:
         self._node = node
-        self._monitor = monitor
+        self._senses = senses
+        self._resting = anyio.CancelScope()
         self._after_tick = after_tick
         self._trouble_told_at = -TROUBLE_SECONDS
 
     async def run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._wake_for_containers)
+            await self._keep_ticking()
+
+    async def _wake_for_containers(self) -> None:
+        while True:
+            await self._senses.runtimes.looked.wait()
+            self._resting.cancel()
+
+    async def _keep_ticking(self) -> None:
         due, node = anyio.current_time(), self._node
         while True:
             if node.is_at_rest:  # one waking then serves both NVML and the tick
-                with anyio.move_on_after(LONGEST_REST_SECONDS):
-                    await self._monitor.sampled()
+                with anyio.move_on_after(LONGEST_REST_SECONDS) as self._resting:
+                    await self._senses.monitor.sampled.wait()
                 due = anyio.current_time()
             else:
                 due = max(due + TICK_SECONDS, anyio.current_time() + TICK_SECONDS / 2)

@@ -80,7 +80,7 @@ class Counted:
         try:
             while True:
                 if (listing := self._slots.listings[self.resource]) == sent:
-                    await self._slots.changed()
+                    await self._slots.changed.wait()
                     continue
                 devices = (
                     pb.Device(id=device_id, health="Healthy" if healthy else "Unhealthy")

@@ -108,7 +108,7 @@ class Chooser:
             if not candidates and (has_relisted or self._cluster.pods.problem):
                 return None
             with anyio.move_on_after(WATCH_LAG_SECONDS) as lag:
-                await self._cluster.pods_changed()
+                await self._cluster.pods_changed.wait()
             if lag.cancelled_caught and not candidates:
                 await self._cluster.pods.list_again()
                 has_relisted = True

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-import anyio
-
 from vgpud.core.placement import Policy
 from vgpud.core.room import Room
 from vgpud.core.share import Card
@@ -19,6 +17,7 @@ from vgpud.kube.kubelet import Kubelet
 from vgpud.kube.mirror import Mirror
 from vgpud.kube.objects import Pod
 from vgpud.node.node import Node
+from vgpud.pulse import Pulse
 
 
 class Cluster:
@@ -35,7 +34,7 @@ class Cluster:
         )
         self.sizes: dict[str, dict[str, int]] = {}
         """For each pod that has the lead resource, by UID, how much each container has."""
-        self._pods_changed = anyio.Event()
+        self.pods_changed = Pulse()
 
     @property
     def rules(self) -> Rules:
@@ -69,11 +68,7 @@ class Cluster:
                 self.events.warn(
                     pod, "GPUUnheeded", "; ".join(self.wishes_of(pod).unheeded) or None
                 )
-        self._pods_changed.set()
-        self._pods_changed = anyio.Event()
-
-    async def pods_changed(self) -> None:
-        await self._pods_changed.wait()
+        self.pods_changed.fire()
 
     def gpu_pods(self) -> list[Pod]:
         """Those that have not finished, oldest first."""

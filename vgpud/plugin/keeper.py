@@ -60,7 +60,7 @@ class Keeper:
             await self._evictor.evict_overdue(list(self._waits.values()), patience)
             await anyio.sleep(LEAST_REST_SECONDS)
             with anyio.move_on_after(PERIOD_SECONDS):
-                await self._cluster.pods_changed()
+                await self._cluster.pods_changed.wait()
 
     def settle(self) -> Sequence[Allocation]:
         found = self.allocations.now()

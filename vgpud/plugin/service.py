@@ -45,7 +45,7 @@ async def serve_pods(node: Node, *, task_status: TaskStatus[None]) -> None:
         task_status.started()
         began = anyio.current_time()
         while True:
-            await node.changed()
+            await node.changed.wait()
             early = anyio.current_time() - began < START_SECONDS
             _note_peers(node, cluster, registrations, quietly=early)
 

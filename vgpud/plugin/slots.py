@@ -14,6 +14,7 @@ from vgpud.kube.offers import CORDONED
 from vgpud.node.node import Node
 from vgpud.plugin.cluster import Cluster
 from vgpud.plugin.keeper import Keeper
+from vgpud.pulse import Pulse
 from vgpud.store.records import PodContainer
 
 # No context fits in less.
@@ -50,7 +51,7 @@ class Slots:
         self._keeper = keeper
         self._hidden: frozenset[str] = frozenset()
         self._quiet_since = anyio.current_time()
-        self._changed = anyio.Event()
+        self.changed = Pulse()
         self._state: object = None
         self.listings: dict[str, Listing] = {}
         self.takers = 0
@@ -59,11 +60,8 @@ class Slots:
 
     async def run(self) -> None:
         while True:
-            await self._node.changed()
+            await self._node.changed.wait()
             self._update()
-
-    async def changed(self) -> None:
-        await self._changed.wait()
 
     def _is_full(self, room: Room) -> bool:
         if room.fault == CORDONED:
@@ -96,8 +94,7 @@ class Slots:
         }
         if listings != self.listings:
             self.listings = listings
-            self._changed.set()
-            self._changed = anyio.Event()
+            self.changed.fire()
 
     def _listing(
         self, resource: str, rooms: Sequence[Room], hidden: Collection[str], used: Collection[str]

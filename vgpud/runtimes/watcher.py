@@ -18,6 +18,7 @@ from vgpud.core.processes import tenant_in_mounts
 from vgpud.core.snapshot import SourceStatus
 from vgpud.core.units import printable
 from vgpud.errors import PeerError
+from vgpud.pulse import Pulse
 from vgpud.runtimes.interface import Container, Runtime
 from vgpud.runtimes.sockets import Endpoint
 
@@ -34,7 +35,8 @@ RELIST_SECONDS = 30.0
 
 
 class _Watcher:
-    def __init__(self, endpoint: Endpoint, *, named: bool) -> None:
+    def __init__(self, endpoint: Endpoint, looked: Pulse, *, named: bool) -> None:
+        self._looked = looked
         self.endpoint = endpoint
         self.containers: dict[str, Container] = {}
         """The last that were known, also while the runtime is away."""
@@ -98,6 +100,7 @@ class _Watcher:
             if self.problem:
                 log.info("following %s", self.endpoint)
             self.problem, self._reported = None, False
+            self._looked.fire()
             await anyio.sleep(LEAST_REST_SECONDS)
             with anyio.move_on_after(SECOND_LOOK_SECONDS if self._looks else RELIST_SECONDS):
                 await self._woken.wait()
@@ -133,7 +136,9 @@ class _Watcher:
 class Runtimes:
     def __init__(self, endpoints: Sequence[Endpoint], *, named: bool) -> None:
         """A socket that the operator `named` is reported when it is missing."""
-        self._watchers = [_Watcher(each, named=named) for each in endpoints]
+        self.looked = Pulse()
+        """After a runtime has been asked, as it is after each of its events."""
+        self._watchers = [_Watcher(each, self.looked, named=named) for each in endpoints]
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:

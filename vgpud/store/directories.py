@@ -1,10 +1,11 @@
-"""Tenant directories, and word from the kernel when a process in one has ended."""
+"""Tenant directories, and word from the kernel when a process in one begins or ends."""
 
 from __future__ import annotations
 
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from inotify_simple import INotify, flags
 
@@ -35,6 +36,15 @@ class TenantDirectory:
         return _is_in_use(self.path)
 
 
+class News(NamedTuple):
+    """Tenants' ids."""
+
+    opened: set[str]
+    """A process may be about to take a slot."""
+    closed: set[str]
+    """A process may have ended."""
+
+
 class Directories:
     def __init__(self, run_dir: Path) -> None:
         # Not listable: a tenant's random id is what keeps other users from its ledger.
@@ -50,7 +60,7 @@ class Directories:
     ) -> TenantDirectory:
         path = make_directory(self.root / tenant_id, 0o755)
         label_for_containers(path)
-        self._watched[self._inotify.add_watch(path, flags.CLOSE_WRITE)] = tenant_id
+        self._watched[self._inotify.add_watch(path, flags.OPEN | flags.CLOSE_WRITE)] = tenant_id
         return TenantDirectory(path, shares, confirmed=confirmed)
 
     def remove(self, tenant_id: str) -> None:
@@ -64,9 +74,16 @@ class Directories:
     def is_in_use(self, tenant_id: str) -> bool:
         return _is_in_use(self.root / tenant_id)
 
-    def stirred(self) -> set[str]:
-        """The tenants in which a process ended since the last call; all, if events were lost."""
+    def news(self) -> News:
+        """Since the last call. If events were lost, every tenant is in it."""
         events = self._inotify.read(timeout=0)
         if any(event.mask & flags.Q_OVERFLOW for event in events):
-            return set(self._watched.values())
-        return {self._watched[event.wd] for event in events if event.wd in self._watched}
+            return News(set(), set(self._watched.values()))
+        news = News(set(), set())
+        for event in events:
+            if tenant_id := self._watched.get(event.wd):
+                if event.mask & flags.CLOSE_WRITE:
+                    news.closed.add(tenant_id)
+                elif event.name == "ledger":
+                    news.opened.add(tenant_id)
+        return news
