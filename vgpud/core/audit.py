@@ -1,7 +1,7 @@
 """Holding a tenant's ledger against NVML's own figures.
 
 The two are read at different moments, and NVML's are coarse. So one look accuses nobody: a
-suspicion becomes a finding only when it comes up in several looks running, a second apart.
+suspicion becomes a finding only when it comes up in several looks running, about a second apart.
 """
 
 from __future__ import annotations

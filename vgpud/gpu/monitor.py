@@ -26,8 +26,9 @@ START_SECONDS = 60.0
 ANSWER_SECONDS = 3.0
 LATE_SECONDS = 0.5
 RETRY_SECONDS = 0.5
-# NVML has a new figure at most every 1/6 s.
-BUSY_PERIOD_SECONDS = 0.15
+BUSY_PERIOD_SECONDS = 0.1
+# This still misses none of NVML's figures, which last 1/6 s, but weighs them unevenly.
+THRIFTY_PERIOD_SECONDS = 0.15
 IDLE_PERIOD_SECONDS = 0.75
 PROCESS_PERIOD_SECONDS = 1.0
 _LONGEST_ANSWER = 16 << 20
@@ -96,6 +97,7 @@ class Monitor:
         self._driver_root = driver_root
         self._environment = environment
         self._wanted = anyio.Event()
+        self._busy_period = BUSY_PERIOD_SECONDS
         self.sampled = Pulse()
         self.latest = Sample(0, ())
         self.latest_with_processes = self.latest
@@ -112,8 +114,9 @@ class Monitor:
         cards = () if self.problem else self.latest.cards
         return {each.card.uuid: each.utilization for each in cards}
 
-    def hurry(self) -> None:
+    def hurry(self, *, thriftily: bool) -> None:
         """Asks for the next sample soon. Without this they come slowly, each with the processes."""
+        self._busy_period = THRIFTY_PERIOD_SECONDS if thriftily else BUSY_PERIOD_SECONDS
         self._wanted.set()
 
     async def run(self, *, task_status: TaskStatus[None]) -> None:
@@ -154,4 +157,4 @@ class Monitor:
         began = anyio.current_time()
         with anyio.move_on_after(IDLE_PERIOD_SECONDS):
             await self._wanted.wait()
-            await anyio.sleep_until(began + BUSY_PERIOD_SECONDS)
+            await anyio.sleep_until(began + self._busy_period)

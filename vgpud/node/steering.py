@@ -27,6 +27,10 @@ class Steering:
         self._turn, self._turns = 0, 1
         self._is_shunning = False
 
+    @property
+    def is_crowded(self) -> bool:
+        return self._turns > 1
+
     def warn_of_nvml(self, now_ns: int) -> None:
         """A shim can't give up on a call, so it is told not to make one that may never return."""
         was_shunning, self._is_shunning = self._is_shunning, self._monitor.is_late

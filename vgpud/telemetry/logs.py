@@ -13,7 +13,6 @@ from opentelemetry import trace
 
 from vgpud.core.units import printable
 
-FORMATS = ("text", "json")
 # A library that can't reach its peer says so at every try.
 REPEAT_SECONDS = 300.0
 _COLOURS = {"DEBUG": "2", "WARNING": "33", "ERROR": "31", "CRITICAL": "31"}
