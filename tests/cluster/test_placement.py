@@ -17,7 +17,8 @@ GIB = 1024
 SCHEDULER = "-lapp.kubernetes.io/component=scheduler"
 FIRST_PID = """
 import sys; from vgpud import procfs
-print(min(pid for pid in procfs.all_pids() if sys.argv[1] in procfs.read(pid, "cgroup")))
+inside = [pid for pid in procfs.all_pids() if sys.argv[1] in procfs.read(pid, "cgroup")]
+print(min(inside, key=procfs.start_ticks))
 """
 
 

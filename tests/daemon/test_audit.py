@@ -40,7 +40,8 @@ def test_a_process_without_the_shim_is_reported_once_and_left_running(node, stac
     program = without_shim(node, stack, "bare", *unset)
     eventually(lambda: not tenant_named(node, "bare").enforced)
     shown = tenant_named(node, "bare")
-    assert f"process {max(shown.pids)} (" in shown.problem
+    (forked,) = set(shown.pids) - {program.pid}
+    assert f"process {forked} (" in shown.problem
     assert "without the shim" in shown.problem
     assert shown.cards[0].memory_used_bytes == CONTEXT
     assert metrics(node, tenant="bare")["vgpud_tenant_enforced"] == 0
