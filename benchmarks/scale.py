@@ -110,7 +110,9 @@ def _full_node(tenants: int, seconds: float) -> dict[str, str]:
             *(percentile(busy.tick_ms, p) for p in (50, 99))
         ),
         "ticks a second": f"{busy.ticks_a_second:.1f}",
-        "a scrape, slowest": f"{max(busy.scrape_ms):.0f} ms",
+        "a scrape, median and slowest": "{:.0f} ms, {:.0f} ms".format(
+            percentile(busy.scrape_ms, 50), max(busy.scrape_ms)
+        ),
     }
 
 
