@@ -111,7 +111,7 @@ def _full_node(tenants: int, seconds: float) -> dict[str, str]:
         ),
         "ticks a second": f"{busy.ticks_a_second:.1f}",
         "a scrape, median and slowest": "{:.0f} ms, {:.0f} ms".format(
-            percentile(busy.scrape_ms, 50), max(busy.scrape_ms)
+            *(percentile(busy.scrape_ms, p) for p in (50, 100))
         ),
     }
 
