@@ -39,7 +39,7 @@ def tenants(draw):
 
 
 @settings(max_examples=40)
-@given(tenants(), st.integers(1, 3))
+@given(tenants(), st.integers(1, 4))
 def test_ceilings_and_guarantees_hold_and_no_usable_time_is_left_idle(case, ticks):
     shares, wants = case
     memory, allowed = Memory(), [share.max_cores / 100 for share in shares]

@@ -13,8 +13,8 @@ from vgpud.node.registry import Registry
 from vgpud.node.tenant import Tenant
 
 # On a node with more GPU processes than this the cards take turns.
-MOST_PROCESSES_A_TICK = 128
-MOST_TURNS = 3
+MOST_PROCESSES_A_TICK = 80
+MOST_TURNS = 4
 # Should the daemon die while NVML hangs, the shims try it again after so long.
 SHUN_NS = 10 * 10**9
 
