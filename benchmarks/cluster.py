@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from benchmarks.nodes import node_object
-from benchmarks.report import percentile, print_table
+from benchmarks.report import percentiles_ms, print_table
 
 NAMESPACE = "vgpud-benchmark"
 DAEMON = "daemonset/vgpud-daemon"
@@ -95,7 +95,7 @@ def _forty_pods(cluster: Cluster, rounds: int) -> Iterator[Row]:
     for name, each in calls.items():
         yield (
             f"{name}, median and p99",
-            f"{percentile(each, 50):.0f} ms, {percentile(each, 99):.0f} ms",
+            percentiles_ms(each, 50, 99, decimals=0),
         )
 
 

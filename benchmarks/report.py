@@ -25,6 +25,10 @@ def percentile(values: Iterable[float], percent: float) -> float:
     return ordered[math.ceil(len(ordered) * percent / 100) - 1]
 
 
+def percentiles_ms(times_ms: list[float], *percents: float, decimals: int = 1) -> str:
+    return ", ".join(f"{percentile(times_ms, each):.{decimals}f} ms" for each in percents)
+
+
 def resident_mib(pid: int, *, peak: bool = False) -> float:
     field = "VmHWM" if peak else "VmRSS"
     return int(re.findall(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024

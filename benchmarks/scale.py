@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.ledgers import Ledger
-from benchmarks.report import hardware, percentile, print_table, progress, resident_mib
+from benchmarks.report import hardware, percentiles_ms, print_table, progress, resident_mib
 from vgpud import procfs
 from vgpud.core.share import Request
 from vgpud.core.units import MIB, Bytes
@@ -106,13 +106,9 @@ def _full_node(tenants: int, seconds: float) -> dict[str, str]:
         "all holding memory, none at work": f"{holding.cores:.2%}",
         "all active, of a core": f"{busy.cores:.1%}",
         "memory, with the NVML child": f"{busy.mib:.0f} MiB",
-        "a tick, median and p99": "{:.1f} ms, {:.1f} ms".format(
-            *(percentile(busy.tick_ms, p) for p in (50, 99))
-        ),
+        "a tick, median and p99": percentiles_ms(busy.tick_ms, 50, 99),
         "ticks a second": f"{busy.ticks_a_second:.1f}",
-        "a scrape, median and slowest": "{:.0f} ms, {:.0f} ms".format(
-            *(percentile(busy.scrape_ms, p) for p in (50, 100))
-        ),
+        "a scrape, median and slowest": percentiles_ms(busy.scrape_ms, 50, 100, decimals=0),
     }
 
 

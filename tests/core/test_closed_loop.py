@@ -8,6 +8,7 @@ from vgpud.core.attribution import Activity, own_parts
 from vgpud.core.control import Memory, Observed, decide
 from vgpud.core.manners import Manners
 from vgpud.core.share import Card, Priority, Share
+from vgpud.node.steering import MOST_TURNS
 
 CARD = Card("GPU-a", "a", 100)
 
@@ -39,7 +40,7 @@ def tenants(draw):
 
 
 @settings(max_examples=40)
-@given(tenants(), st.integers(1, 4))
+@given(tenants(), st.integers(1, MOST_TURNS))
 def test_ceilings_and_guarantees_hold_and_no_usable_time_is_left_idle(case, ticks):
     shares, wants = case
     memory, allowed = Memory(), [share.max_cores / 100 for share in shares]
