@@ -2,11 +2,6 @@
 
 #include <sys/mman.h>
 
-#ifndef F_OFD_GETLK // Linux 3.15 has them; the headers of glibc 2.17 do not.
-#define F_OFD_GETLK 36
-#define F_OFD_SETLK 37
-#endif
-
 static struct flock one_byte(short type, size_t byte) {
     return (struct flock){.l_type = type, .l_whence = SEEK_SET, .l_start = (off_t)byte, .l_len = 1};
 }

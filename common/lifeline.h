@@ -8,6 +8,11 @@
 
 #include "base.h"
 
+#ifndef F_OFD_GETLK // Linux 3.15 has them; the headers of glibc 2.17 do not.
+#define F_OFD_GETLK 36
+#define F_OFD_SETLK 37
+#endif
+
 // Sets F_WRLCK, F_RDLCK or F_UNLCK on one byte, without waiting.
 bool lifeline_lock(int fd, short type, size_t byte);
 

@@ -141,8 +141,20 @@ static void clear_memory(struct ledger_slot *slot) {
     }
 }
 
+// Under a write lock a slot counts as living, so a dead owner's memory is cleared first, under a
+// read lock. Otherwise siblings would be refused that memory for as long as we are held up.
+static bool take_slot(struct ledger *ledger, int fd, uint32_t index) {
+    if (!lifeline_lock(fd, F_RDLCK, index)) return false;
+    if (index < ledger_span(ledger)) clear_memory(&ledger->slots[index]);
+    if (lifeline_lock(fd, F_WRLCK, index)) return true;
+    int cause = errno;
+    lifeline_lock(fd, F_UNLCK, index);
+    errno = cause;
+    return false;
+}
+
 static void move_in(struct ledger_slot *slot) {
-    clear_memory(slot);
+    clear_memory(slot); // past the span, a slot has storage only now
     for (int card = 0; card < MAX_CARDS; card++) {
         struct ledger_usage *usage = &slot->cards[card];
         usage->changes_ended = ++usage->changes_begun;
@@ -160,7 +172,7 @@ int ledger_claim(struct ledger *ledger, struct problem *problem) {
     FD_SCOPE fd = reopen_ledger(O_RDWR);
     int index = 0;
     for (; fd >= 0 && index < MAX_SLOTS; index++) {
-        if (!lifeline_lock(fd, F_WRLCK, (size_t)index)) {
+        if (!take_slot(ledger, fd, (uint32_t)index)) {
             if (errno == EAGAIN || errno == EACCES) continue;
             break;
         }

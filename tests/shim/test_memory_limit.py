@@ -1,6 +1,9 @@
+import fcntl
 import json
+import os
 import signal
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -15,6 +18,7 @@ from tests.support.driver import (
     OUT,
     OUT_OF_MEMORY,
 )
+from tools import native
 from vgpud import paths
 
 
@@ -72,6 +76,21 @@ def test_a_stopped_process_keeps_its_memory(tenant):
     assert stopped.allocate(GIB) == OK
     stopped.process.send_signal(signal.SIGSTOP)
     assert other.fill() == GIB - 2 * CONTEXT
+
+
+@pytest.mark.parametrize("lock", [fcntl.F_RDLCK, fcntl.F_WRLCK], ids=["clearing", "owning"])
+def test_a_process_stopped_while_taking_a_dead_ones_slot_keeps_none_of_its_memory(
+    tenant, tmp_path, lock
+):
+    freeze = native.build(replace(native.program_of_tests("freeze"), link=("-shared",)), tmp_path)
+    holder = tenant(2 * GIB)
+    survivor, dead = holder.start().opened(), holder.start().opened()
+    assert dead.allocate(GIB) == OK
+    dead.kill()
+    heir = holder.start(LD_PRELOAD=f"{paths.SHIM} {freeze}", FREEZE_AT_LOCK=lock)
+    heir.send("call", "cuInit", 0)
+    assert os.WIFSTOPPED(os.waitpid(heir.pid, os.WUNTRACED)[1])
+    assert survivor.fill() == 2 * GIB - CONTEXT
 
 
 def test_of_two_racers_that_each_fit_alone_exactly_one_wins(tenant, machine, tmp_path):
