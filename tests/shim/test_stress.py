@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.driver import CONTEXT, GIB, MIB, OK, OUT_OF_MEMORY
+from tests.support.program import eventually
 from tools import native
 from vgpud import paths
 
@@ -78,7 +79,8 @@ def test_a_thousand_kills_leak_nothing_and_block_nobody(
             select.select([], [], [], chance.uniform(0, 0.006))  # the moment of death, not a wait
             victim.kill()
             endings[victim.wait()] += 1
-        assert survivor.memory() == (2 * GIB - 16 * MIB, 2 * GIB)
+        # Not always at once: a reader of /proc, such as ps, holds up the end of a dying process.
+        eventually(lambda: survivor.memory() == (2 * GIB - 16 * MIB, 2 * GIB))
     assert endings[-signal.SIGKILL] > 800  # the rest found no room for a context
     assert sum(each.cards[0].peak_bytes > 16 * MIB for each in machine.truth().processes) > 100
     assert survivor.fill(16 * MIB) == 2 * GIB - 16 * MIB
