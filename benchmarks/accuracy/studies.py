@@ -295,7 +295,7 @@ def all_studies(seconds: int, peers: Sequence[str], real: bool) -> list[Study]:
     eight = {"1 ms kernels": Variant([STEADY]), "mixed loads": Variant(MIXED)}
     studies = [
         changes(),
-        shares("Shares", _each(LOADS), ALONE + TOGETHER, seconds, 4),
+        shares("Shares", _each(LOADS), ALONE + TOGETHER, seconds, 2),
         shares("Eight tenants", eight, EIGHT, seconds, 1),
         shares("Host-bound work", _each(HOST_BOUND_LOADS), ((10,), (30,), (20, 30)), seconds, 1),
         lending(seconds),
