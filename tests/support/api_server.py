@@ -8,6 +8,7 @@ can each have their own "podgroups". Of the selectors, only the field `metadata.
 import http.client
 import http.server
 import json
+import select
 import threading
 import time
 from collections import defaultdict
@@ -248,6 +249,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                     if kind == target.kind and target.matches(event["object"]):
                         self.wfile.write(json.dumps(event).encode() + b"\n")
                 api.changed.wait()
+                if self._client_has_left():
+                    return
+
+    def _client_has_left(self):
+        """A client sends nothing during a watch, so its socket is readable only once it closes."""
+        poller = select.poll()
+        poller.register(self.connection, select.POLLIN)
+        return bool(poller.poll(0))
 
     def do_PATCH(self):
         api, patch, target = self.server, self._body(), self._target()
