@@ -29,7 +29,9 @@ enum { STREAMS_IN_SHORT_QUEUE = 3 };
 // A tenant with credit may queue as much as it can prepay, once it knows what a launch costs.
 // Holding it back would keep its host work from overlapping the GPU's.
 static bool may_queue_freely(const struct meter *meter, struct throttle throttle) {
-    return throttle.rate >= 1 || (meter->cost_ns && bucket_has_credit(&meter->accounts, throttle));
+    // A newcomer may have the full rate only because it has used nothing yet.
+    if (!meter->cost_ns) return throttle.rate >= 1 && throttle.sharing != SHARING_SHARED;
+    return throttle.rate >= 1 || bucket_has_credit(&meter->accounts, throttle);
 }
 
 // Returns the oldest batch if so much is queued that a launch must wait for it, and otherwise NULL.
@@ -212,6 +214,10 @@ void meter_open(struct meter_context *context, struct batch *batch, struct count
         draw(meter, countdown, every_ns, doublings, now);
 
     int64_t cost_ns = meter->cost_ns ?: BATCH_NS;
+    // When neighbours begin to yield, a backlog is charged at its old fraction for a moment, and
+    // its launches seem too cheap. So a long queue is prepaid as if it had the whole card.
+    if (throttle.announces && doublings)
+        cost_ns = (int64_t)((double)cost_ns / throttle.backlog_share);
     // A tenant that is sampled less often has longer batches too.
     int64_t aim_ns = BATCH_NS / SAMPLE_EVERY_NS * every_ns;
     if (has_credit) aim_ns <<= doublings;

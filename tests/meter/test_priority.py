@@ -174,6 +174,19 @@ def test_a_high_tenant_with_a_long_queue_gets_the_spare_time(card, kernel_ms, co
     assert high_got > 90 - cores
 
 
+@pytest.mark.parametrize("kernel_ms", [0.2, 0.5, 1, 2, 5, 20])
+def test_guarantees_hold_again_soon_after_a_high_tenant_with_a_long_queue_starts(card, kernel_ms):
+    model = card()
+    neighbours = [model.admit(40, 100, priority=Priority.LOW) for _ in range(2)]
+    for neighbour in neighbours:
+        neighbour.start(STEADY)
+    model.run(2)
+    model.admit(10, 100, priority=Priority.HIGH).start(kernels(kernel_ms)[:-1])
+    model.run(1.1)
+    # While the newcomer still has work queued, each of the three gets only every third turn.
+    assert min(shares(model, neighbours, 0.6)) > 40 - 3
+
+
 def lie(model, tenant, ahead_ns):
     demand = layout.Demand(1, model.now_ns + ahead_ns)
     (tenant.files.path / DEMAND).write_bytes(bytes(demand) * layout.DEMAND_SLOTS)
