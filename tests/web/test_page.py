@@ -204,6 +204,14 @@ def test_the_bill_has_totals_warnings_and_a_csv(source, visit):
     assert (asked.by, [asked.since, asked.until]) == ("tenant,model", months)
 
 
+def test_the_bill_shows_no_figure_for_the_withheld_peak_of_other_namespaces(source, visit):
+    others = replace(row("(other namespaces)", 1, 2.5), memory_peak_bytes=0)
+    source.report = UsageReportV1([row("own", 2, 5.0)], others=others)
+    page = visit()
+    page.get_by_role("link", name="Bill").click()
+    expect(page.locator("tbody td:nth-child(5)")).to_have_text(["1 GiB", "\N{EN DASH}", "1 GiB"])
+
+
 def test_names_stay_text_and_fit_on_a_phone(source, visit):
     markup = "<b id=x>&amp;\"'#?%/" + "w" * 120
     text, shown = markup + "\u202e", markup + r"\u{202e}"

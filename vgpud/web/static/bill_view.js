@@ -29,6 +29,11 @@ function hours(value) {
   return value > 0 && value < 0.005 ? "< 0.01" : twoPlaces.format(value);
 }
 
+/** The collector withholds the peak of other namespaces, and sends 0 in its place. */
+function peak(bytes) {
+  return bytes ? size(bytes) : "–";
+}
+
 function cost(cents) {
   return cents === null ? "no price" : twoPlaces.format(cents / 100);
 }
@@ -46,7 +51,7 @@ function columnsOf(sheet) {
     { title: "GPU hours", cell: (row) => hours(row.gpu_hours) },
     { title: "Reserved GPU hours", cell: (row) => hours(row.reserved_gpu_hours) },
     { title: "Reserved GiB hours", cell: (row) => hours(row.reserved_gib_hours) },
-    { title: "Peak memory", cell: (row) => size(row.memory_peak_bytes) },
+    { title: "Peak memory", cell: (row) => peak(row.memory_peak_bytes) },
     ...(sheet.has_costs ? costs : []),
   ];
   return [...keys, ...figures.map((column) => ({ ...column, numeric: true }))];
