@@ -7,12 +7,16 @@ no limits. So the commands load the shim themselves first.
 from __future__ import annotations
 
 import ctypes
+import time
 from pathlib import Path
 
 from vgpud.errors import VgpudError
 from vgpud.store.libraries import is_whole_library
 
 _ADVICE = "see `vgpud status`, or install vgpud again"
+# The daemon checks the shim at least every 5 s, and then needs a moment to restore it.
+_REPAIR_SECONDS = 7.0
+_POLL_SECONDS = 0.05
 
 
 def _dlsym_address(library: ctypes.CDLL) -> int | None:
@@ -43,3 +47,15 @@ def check_shim(shim: Path) -> None:
         raise VgpudError(f"the shim can't be loaded ({error}): {_ADVICE}") from None
     if not is_intact:
         raise VgpudError(f"{shim} is damaged: {_ADVICE}")
+
+
+def wait_for_shim(shim: Path) -> None:
+    """Like `check_shim`, but gives the daemon time to restore a shim that has just been damaged."""
+    deadline = time.monotonic() + _REPAIR_SECONDS
+    while True:
+        try:
+            return check_shim(shim)
+        except VgpudError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_SECONDS)

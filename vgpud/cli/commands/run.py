@@ -18,7 +18,7 @@ from vgpud import paths
 from vgpud.api.client import Client
 from vgpud.api.wire import Grant, RequestOptions
 from vgpud.cli import card_numbers, detach, lazy_variables, options, queue_wait
-from vgpud.cli.shim_check import check_shim
+from vgpud.cli.shim_check import check_shim, wait_for_shim
 from vgpud.core.injection import visible_devices
 from vgpud.core.injection.environment import LAZY_DIRECTORY, PRELOAD, Environment
 from vgpud.core.share import Request
@@ -219,7 +219,11 @@ def command(
             )
         else:
             environment = _join(client, tenant)
-        check_shim(Path(environment.prepend[PRELOAD]))
+        shim = Path(environment.prepend[PRELOAD])
+        if wait is None:
+            check_shim(shim)
+        else:  # If this job failed now, it would lose its turn in the queue.
+            wait_for_shim(shim)
         # A batch job that is submitted from inside the run asks this daemon for a share of its own.
         environment |= Environment({LAZY_DIRECTORY: str(client.run_dir.absolute())})
         if child:
