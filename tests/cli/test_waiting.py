@@ -1,6 +1,8 @@
 """`--wait`, `--lazy`, `vgpud env`, and cards as people name them."""
 
+import fcntl
 import json
+import shutil
 import signal
 import subprocess
 from contextlib import closing
@@ -13,6 +15,7 @@ from tests.support.driver import GIB, NO_DEVICE, NOT_PERMITTED, OUT_OF_MEMORY
 from tests.support.program import Program, eventually
 from vgpud.core.share import Request
 from vgpud.core.units import Bytes
+from vgpud.paths import SAMPLE_LOAD
 from vgpud.sandbox import VGPUD, Sandbox
 
 
@@ -55,6 +58,27 @@ def test_a_place_is_told_outlasts_a_restart_and_is_left_by_a_signal(node):
     eventually(lambda: (names(node), queued(node)) == (["first"], ["last"]))
     waiters["first"].kill()
     eventually(lambda: "sleep" in Path(f"/proc/{waiters['last'].pid}/comm").read_text())
+
+
+def test_a_job_keeps_its_turn_if_the_shim_is_deleted_just_as_it_starts(node):
+    node.client.create(Request("all"))
+    command = [SAMPLE_LOAD, "--seconds", "0", "--memory-mib", "4096"]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    job = node.run(["--wait", "--name=job", "--memory=2Gi"], command, **streams)
+    assert "place 1 in the queue" in job.stderr.readline()
+    # A full pipe holds the job up after it has got its share, when it says so on descriptor 2.
+    capacity = fcntl.fcntl(job.stderr, fcntl.F_GETPIPE_SZ)
+    Path(f"/proc/{job.pid}/fd/2").write_text(" " * capacity)
+    node.client.remove("all")
+    eventually(lambda: Path(f"/proc/{job.pid}/syscall").read_text().split()[1:2] == ["0x2"])
+
+    node.daemon.send_signal(signal.SIGSTOP)
+    shutil.rmtree(node.state_dir / "lib")
+    message = job.stderr.readline()
+    node.daemon.send_signal(signal.SIGCONT)
+    assert "job starts now" in message
+    assert job.wait() == 0, job.stderr.read()
+    assert json.load(job.stdout)["total_bytes"] == 2 * GIB
 
 
 @pytest.fixture
