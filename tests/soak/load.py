@@ -8,6 +8,8 @@ from vgpud import paths
 
 # A tenant that is throttled, or that yields to a higher priority, gets its guarantee in bursts.
 STALL_SECONDS = {"high": 2, "normal": 10, "low": 10}
+# When the daemon restarts, the released shim can stall even a tenant of high priority for seconds.
+RELEASED_SHIM_STALL_SECONDS = 10
 # To end a job, the daemon searches all of the machine's processes in a thread. That takes
 # seconds while it also answers hundreds of scrapes.
 TIME_LIMIT_LATENESS_SECONDS = 5
@@ -26,6 +28,7 @@ class Load:
         self.time_limit = time_limit
         self.leave = lambda: None
         self.longest_stall = 0.0
+        self.allowed_stall = STALL_SECONDS[priority]
         self.lateness = 0.0
         self.weights = {1.0}
         """This holds the last weight that was acknowledged, and later ones that got no answer."""
@@ -66,7 +69,7 @@ class Load:
         assert self._first_report["refused"], self.name
         if status is None and self._last_beat:
             self.longest_stall = max(self.longest_stall, now - self._last_beat)
-        assert self.longest_stall < STALL_SECONDS[self.priority], (self.name, self.longest_stall)
+        assert self.longest_stall < self.allowed_stall, (self.name, self.longest_stall)
         peaks = [truth.of(self.process.pid, card).peak_bytes for card in range(len(truth.cards))]
         assert max(peaks) <= self.limit, (self.name, self._first_report, peaks)
         if self.time_limit and status == -signal.SIGTERM:

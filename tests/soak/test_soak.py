@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.soak.faults import FAULTS, Faults
+from tests.soak.load import RELEASED_SHIM_STALL_SECONDS
 from tests.soak.pods import PluginPods
 from tests.soak.rig import YEAR, Rig
 from tests.soak.tenants import Tenants
@@ -109,6 +110,8 @@ def test_everything_together(stack, api, released, pytestconfig):
     eventually(rig.is_ready)
     eventually(tenants.start_service)
     eventually(lambda: rig.is_ready() and tenants.start("pod", seconds=20))
+    for job in tenants.running:
+        job.allowed_stall = RELEASED_SHIM_STALL_SECONDS
 
     for change in (rig.upgrade, rig.move_to_dra):
         with tenants.outage():
