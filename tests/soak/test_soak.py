@@ -75,11 +75,6 @@ def check_collected_bills(rig, names):
 def check_bills(rig, tenants):
     """Compares each tenant's bill, and their sum, with the simulator's count of GPU time."""
     used = tenants.used_seconds
-
-    def have_all_ended():
-        return not any(tenant.name in used for tenant in rig.node.client.status().tenants)
-
-    eventually(have_all_ended, 90)
     billed = bills_from(rig.node.client, used)
     expected = {}
     for name in used:
@@ -125,7 +120,12 @@ def test_everything_together(stack, api, released, pytestconfig):
     tenants.end([*tenants.waiting, *tenants.running])
     print(dict(tenants.counts), "longest stalls:", dict(tenants.stalls))
     print(f"the latest end at a time limit was {tenants.worst_lateness:.1f} s late")
-    check_bills(rig, tenants)
+
+    def have_all_ended():
+        names = {tenant.name for tenant in rig.node.client.status().tenants}
+        return names.isdisjoint(tenants.used_seconds)
+
+    eventually(have_all_ended, 90)
     for sleeper in tenants.sleepers.values():
         assert sleeper.do(is_intact)
         assert sleeper.fill() < 1 << 30  # It holds 1 GiB of its 2 GiB already.
@@ -134,3 +134,4 @@ def test_everything_together(stack, api, released, pytestconfig):
         assert tenants.counts[event], f"the soak had no {event}"
     assert "a tick failed" not in rig.node.log.read_text()
     assert "Traceback" not in rig.cluster.logs()
+    check_bills(rig, tenants)  # This comes last, so that one inexact bill hides no other result.
