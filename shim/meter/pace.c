@@ -215,8 +215,9 @@ void meter_open(struct meter_context *context, struct batch *batch, struct count
 
     int64_t cost_ns = meter->cost_ns ?: BATCH_NS;
     // When neighbours begin to yield, a backlog is charged at its old fraction for a moment, and
-    // its launches seem too cheap. So a long queue is prepaid as if it had the whole card.
-    if (throttle.announces && doublings)
+    // its launches seem too cheap. So a long queue is prepaid as if it had the whole card. A
+    // tenant that is short of its guarantee is exempt, because it needs the time that it gains.
+    if (throttle.announces && !throttle.is_short && doublings)
         cost_ns = (int64_t)((double)cost_ns / throttle.backlog_share);
     // A tenant that is sampled less often has longer batches too.
     int64_t aim_ns = BATCH_NS / SAMPLE_EVERY_NS * every_ns;

@@ -113,6 +113,8 @@ def test_everything_together(stack, api, released, pytestconfig):
             change()
         eventually(rig.is_ready)
         tenants.check_reservations()
+        # In a short run, every later pod might happen to find the cards full.
+        eventually(lambda: tenants.follow() or (rig.is_ready() and tenants.start("pod")), 60)
         order = random.Random(seed + tenants.counts["faults"])
         run_faults(rig, tenants, faults, order, seconds / 2)
 
