@@ -19,6 +19,8 @@ enum { QUEUED_BATCHES = 3 };
 enum { MAX_LAUNCHES = 512 };
 // Batches double in length with every so many that are queued, since a backlog needs few events.
 enum { BATCHES_TO_DOUBLE = 8 };
+// A queue whose batches have doubled this often is a long one.
+enum { LONG_QUEUE_DOUBLINGS = 3 };
 // A yielding tenant's queue is split into this many batches, so it is refilled before it runs dry.
 enum { BATCHES_IN_SHORT_QUEUE = 4 };
 // Its limit is for each stream, but all streams together may have only this many times as much.
@@ -217,7 +219,7 @@ void meter_open(struct meter_context *context, struct batch *batch, struct count
     // When neighbours begin to yield, a backlog is charged at its old fraction for a moment, and
     // its launches seem too cheap. So a long queue is prepaid as if it had the whole card. A
     // tenant that is short of its guarantee is exempt, because it needs the time that it gains.
-    if (throttle.announces && !throttle.is_short && doublings)
+    if (throttle.announces && !throttle.is_short && doublings >= LONG_QUEUE_DOUBLINGS)
         cost_ns = (int64_t)((double)cost_ns / throttle.backlog_share);
     // A tenant that is sampled less often has longer batches too.
     int64_t aim_ns = BATCH_NS / SAMPLE_EVERY_NS * every_ns;
