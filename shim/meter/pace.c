@@ -31,7 +31,7 @@ enum { STREAMS_IN_SHORT_QUEUE = 3 };
 // A tenant with credit may queue as much as it can prepay, once it knows what a launch costs.
 // Holding it back would keep its host work from overlapping the GPU's.
 static bool may_queue_freely(const struct meter *meter, struct throttle throttle) {
-    // A newcomer may have the full rate only because it has used nothing yet.
+    // A new tenant may have the full rate only because it has used nothing yet.
     if (!meter->cost_ns) return throttle.rate >= 1 && throttle.sharing != SHARING_SHARED;
     return throttle.rate >= 1 || bucket_has_credit(&meter->accounts, throttle);
 }
@@ -218,7 +218,8 @@ void meter_open(struct meter_context *context, struct batch *batch, struct count
     int64_t cost_ns = meter->cost_ns ?: BATCH_NS;
     // When neighbours begin to yield, a backlog is charged at its old fraction for a moment, and
     // its launches seem too cheap. So a long queue is prepaid as if it had the whole card. A
-    // tenant that is short of its guarantee is exempt, because it needs the time that it gains.
+    // tenant that is short of its guarantee is exempt, or the refunds could take it over its
+    // ceiling for a few seconds.
     if (throttle.announces && !throttle.is_short && doublings >= LONG_QUEUE_DOUBLINGS)
         cost_ns = (int64_t)((double)cost_ns / throttle.backlog_share);
     // A tenant that is sampled less often has longer batches too.

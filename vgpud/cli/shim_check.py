@@ -14,7 +14,8 @@ from vgpud.errors import VgpudError
 from vgpud.store.libraries import is_whole_library
 
 _ADVICE = "see `vgpud status`, or install vgpud again"
-# The daemon checks the shim at least every 5 s, and then needs a moment to restore it.
+# The daemon usually restores a damaged shim at once. If it misses the event, its periodic check
+# finds the damage, and that check runs every 5 s unless the node has many tenants.
 _REPAIR_SECONDS = 7.0
 _POLL_SECONDS = 0.05
 
